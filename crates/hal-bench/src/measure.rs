@@ -41,17 +41,28 @@ pub(crate) fn compare<const N: usize>(
 }
 
 /// Runs each contender just `turns` times: for processes, which warm themselves up.
+///
+/// The first round is in the order given. Later ones vary it, since a contender's time depends on
+/// the caches and clocks that the one before it leaves.
 pub(crate) fn take_turns<const N: usize>(
     turns: usize,
     contenders: &mut [Contender<'_>; N],
 ) -> Result<[Times; N]> {
     let mut samples = [const { Vec::new() }; N];
-    for _ in 0..turns {
-        for (contender, samples) in contenders.iter_mut().zip(&mut samples) {
-            samples.push(contender()?.as_secs_f64() * 1e6);
-        }
+    for index in (0..turns).flat_map(order::<N>) {
+        samples[index].push(contenders[index]()?.as_secs_f64() * 1e6);
     }
     Ok(samples.map(Times::of))
+}
+
+/// Who runs when in `round`. Rotating alone would leave each behind the same neighbour, so every
+/// other full rotation goes backwards.
+fn order<const N: usize>(round: usize) -> [usize; N] {
+    let mut order = std::array::from_fn(|place| (round + place) % N);
+    if round / N % 2 == 1 {
+        order.reverse();
+    }
+    order
 }
 
 type Contender<'a> = &'a mut dyn FnMut() -> Result<Duration>;
@@ -63,4 +74,13 @@ pub(crate) const fn total(turns: usize) -> usize {
 pub(crate) fn time(work: impl FnOnce() -> Result<()>) -> Result<Duration> {
     let start = Instant::now();
     work().map(|()| start.elapsed())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_contender_takes_every_place_and_follows_both_neighbours() {
+        let rounds: Vec<[usize; 3]> = (0..6).map(super::order).collect();
+        assert_eq!(rounds, [[0, 1, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0], [0, 2, 1], [1, 0, 2]]);
+    }
 }
