@@ -20,6 +20,8 @@ pub struct DeviceInfo {
     pub compute_units: u32,
     /// The largest dispatches it accepts.
     pub limits: Limits,
+    /// What the device and its backend can do beyond the basics.
+    pub features: Features,
     /// The executable formats it loads, under iree-compile's names where it has one.
     pub formats: Vec<String>,
     /// Facts particular to the backend, such as `compute_capability_major`.
@@ -40,4 +42,16 @@ pub struct Limits {
     pub shared_memory: u32,
     /// Workgroups in a cluster; 1 where there are no clusters.
     pub cluster_workgroups: u32,
+}
+
+/// What a device and its backend can do beyond the basics. All are off by default.
+///
+/// A backend never meets a command that needs a feature which it has not declared: hal-core lowers
+/// that to what the backend does know, or refuses it as
+/// [`Unsupported`](crate::ErrorKind::Unsupported).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Features {
+    /// [`Kernel::with_early_launch`](crate::Kernel::with_early_launch) has an effect.
+    pub early_launch: bool,
 }

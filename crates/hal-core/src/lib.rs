@@ -45,6 +45,7 @@ mod driver;
 mod error;
 mod executable;
 mod info;
+mod ir;
 mod kernel;
 mod layout;
 mod memory;
@@ -61,12 +62,13 @@ pub use device::Device;
 pub use driver::{Driver, Registry};
 pub use error::{Error, ErrorKind, Result};
 pub use executable::Executable;
-pub use info::{DeviceInfo, Limits};
+pub use info::{DeviceInfo, Features, Limits};
+pub use ir::Order;
 pub use kernel::{Dimensions, Kernel};
 pub use layout::{KernelInfo, Param, SourceLocation};
 pub use memory::{Buffer, Mapping, MemoryKind, MemoryStats};
 pub use queue::{Queue, Submission};
 pub use record::{
-    Arg, AsArg, Collective, CommandBuffer, ElementType, Operand, Order, Recorder, Reduction, Slot,
+    Arg, AsArg, Collective, CommandBuffer, ElementType, Operand, Recorder, Reduction, Slot,
 };
 pub use schedule::{Completion, Semaphore, Timepoint, Wait};

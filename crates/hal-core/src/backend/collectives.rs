@@ -5,12 +5,18 @@ use crate::{ElementType, Reduction};
 
 /// Neighbouring collectives of one channel, which become one native operation.
 #[derive(Clone, Debug, Default)]
-pub struct CollectiveGroup(pub(crate) Vec<CollectiveOp>);
+pub struct CollectiveGroup {
+    ops: Vec<CollectiveOp>,
+}
 
 impl CollectiveGroup {
+    pub(crate) fn new(ops: Vec<CollectiveOp>) -> Self {
+        Self { ops }
+    }
+
     /// The collectives in program order.
     pub fn ops(&self) -> &[CollectiveOp] {
-        &self.0
+        &self.ops
     }
 
     /// Pairs the collectives with the native operation's resolved `operands`, and cuts them into
@@ -20,7 +26,7 @@ impl CollectiveGroup {
     /// together, so that a ring of them cannot deadlock. Ranks may be cut in different places.
     pub fn batches(&self, operands: &[Extent]) -> Vec<Vec<CollectiveCall>> {
         let mut batches: Vec<Vec<CollectiveCall>> = Vec::new();
-        for (&op, &[send, recv]) in self.0.iter().zip(operands.as_chunks().0) {
+        for (&op, &[send, recv]) in self.ops.iter().zip(operands.as_chunks().0) {
             let call = CollectiveCall { op, send, recv };
             match batches.last_mut() {
                 Some(batch) if !batch.iter().any(|other| call.conflicts(other)) => batch.push(call),

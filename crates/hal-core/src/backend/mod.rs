@@ -8,7 +8,6 @@
 //! Every object keeps alive what it needs, since hal-core drops them in any order, on any thread.
 
 mod collectives;
-mod commands;
 mod uri;
 
 use std::any::Any;
@@ -18,11 +17,11 @@ use std::task::Poll;
 use std::time::Duration;
 
 pub use collectives::{CollectiveCall, CollectiveGroup, CollectiveOp};
-pub use commands::{Argument, Command, CommandList, Dispatch, Extent, Launch, Native, Region};
-pub(crate) use commands::{Node, Op, Span, Stored};
 pub use uri::Uri;
 
-use crate::{DeviceInfo, KernelInfo, MemoryKind, Operand, Recorder, Result, error};
+pub use crate::ir::{Argument, Command, CommandList, Dispatch, Extent, Launch, Native, Region};
+pub use crate::record::record_native;
+use crate::{DeviceInfo, KernelInfo, MemoryKind, Result, error};
 
 /// Lists and opens one kind of device.
 pub trait Driver: Send + Sync {
@@ -237,18 +236,4 @@ pub fn new_channel(device: &crate::Device, channel: Arc<dyn Channel>) -> crate::
 /// The backend's own object behind `device`, if it is a `T`.
 pub fn downcast_device<T: Device>(device: &crate::Device) -> Option<&T> {
     (device.backend() as &dyn Any).downcast_ref()
-}
-
-/// Records a [`Native`] operation over `operands`. Backends wrap this in a typed function.
-///
-/// # Safety
-///
-/// Run by the backend, `payload` touches only its operands, and writes only those declared so.
-pub unsafe fn record_native(
-    recorder: &mut Recorder,
-    name: &str,
-    operands: &[Operand<'_>],
-    payload: Box<dyn Any + Send + Sync>,
-) -> Result<()> {
-    recorder.native(name, operands, payload)
 }

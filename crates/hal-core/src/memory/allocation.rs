@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::pool::Block;
 use super::{MemoryKind, Shortage};
 use crate::backend::Memory;
-use crate::record::Access;
+use crate::ir::Access;
 use crate::schedule::{Dependencies, Need};
 use crate::sync::Mutex;
 use crate::{Device, Result, Timepoint, ensure, error};

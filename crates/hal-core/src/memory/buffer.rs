@@ -5,7 +5,7 @@ use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
 use super::{Allocation, Mapping, MemoryKind, staging};
-use crate::record::Access;
+use crate::ir::Access;
 use crate::{Device, Operand, Pod, Result, ensure, error};
 
 /// A range of bytes that a device can use. Clones and [slices](Self::slice) share them.

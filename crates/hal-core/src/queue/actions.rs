@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::ir::Access;
 use crate::memory::{Allocation, Shortage};
-use crate::record::Access;
 use crate::schedule::{Action, Dependencies, Issued, Turn};
 use crate::{Buffer, Result, Timepoint};
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 use smallvec::SmallVec;
 
 use crate::backend::Work;
-use crate::record::{Part, Source, Step};
+use crate::record::{Segment, Source, Step};
 use crate::schedule::{Action, Dependencies, Issued, Need, Turn};
 use crate::{Buffer, CommandBuffer, MemoryKind, Result, Timepoint};
 
@@ -17,7 +17,7 @@ pub(super) struct Execute {
     channels_begun: usize,
     next_step: usize,
     /// The latest indirect dispatch. It has run by the time that the next one's counts are known.
-    indirect: Option<Box<Part>>,
+    indirect: Option<Box<Segment>>,
     reports: Option<Buffer>,
     /// When it was issued, if it is traced.
     issued: Option<Instant>,
@@ -52,15 +52,17 @@ impl Execute {
         Ok(())
     }
 
-    /// `part` must be one that `self` holds.
-    fn run(&self, part: &Part, turn: &mut Turn<'_>) -> Result<Issued> {
+    /// # Safety
+    ///
+    /// `self` holds `segment`, and keeps it until the work has run.
+    unsafe fn run(&self, segment: &Segment, turn: &mut Turn<'_>) -> Result<Issued> {
         let recorded = &*self.commands.0;
         let all = &recorded.table.entries;
-        let table: SmallVec<[u64; 32]> = match &part.entries {
+        let table: SmallVec<[u64; 32]> = match &segment.entries {
             None => all.iter().map(|entry| self.address(&entry.source)).collect(),
             Some(some) => some.iter().map(|&it| self.address(&all[it as usize].source)).collect(),
         };
-        let (commands, prepared) = (&part.list, &*part.prepared);
+        let (commands, prepared) = (&segment.list, &*segment.prepared);
         let work = Work { commands, prepared, table: &table, serial: self.serial };
         // SAFETY: `Queue::submit` checked the device. `self` holds the commands and their memory,
         // which its claims keep from a dealloca.
@@ -111,15 +113,18 @@ impl Action for Execute {
         while let Some(step) = recorded.steps.get(self.next_step) {
             self.next_step += 1;
             match step {
-                Step::Run(part) => return self.run(part, turn),
+                // SAFETY: the command buffer holds its steps.
+                Step::Run(segment) => return unsafe { self.run(segment, turn) },
                 Step::Indirect(index) => {
                     let reports = self.reports.as_ref().expect("the counts need them").map()?;
-                    let part = Part::dispatch(&recorded.device, &recorded.list, *index, &reports)?;
-                    self.indirect = part.map(Box::new);
+                    let segment =
+                        Segment::dispatch(&recorded.device, &recorded.list, *index, &reports)?;
+                    self.indirect = segment.map(Box::new);
                 }
             }
-            if let Some(part) = &self.indirect {
-                return self.run(part, turn);
+            if let Some(segment) = &self.indirect {
+                // SAFETY: it is replaced only once the next counts are known, and so it has run.
+                return unsafe { self.run(segment, turn) };
             }
         }
         turn.wait().map(|()| Issued::All)

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use self::actions::{Alloca, Dealloca, HostAccess};
 use self::execute::Execute;
 pub use self::submission::Submission;
+use crate::ir::Access;
 use crate::memory::{Allocation, staging};
-use crate::record::Access;
 use crate::schedule::{Action, Barrier, Completion, Timepoint};
 use crate::{Arg, Buffer, CommandBuffer, Device, Dimensions, Kernel, Pod, Recorder, Result};
 

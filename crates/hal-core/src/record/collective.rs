@@ -1,15 +1,12 @@
-//! Collectives: what they are, and recording them into groups.
+//! Collectives: what they are, and recording them.
 
-use std::sync::Arc;
-
-use super::operand::Access;
-use super::table::UPDATES;
 use super::{Operand, Recorder};
-use crate::backend::{CollectiveGroup, CollectiveOp, CommandList, Op, Region, Span};
+use crate::backend::CollectiveOp;
+use crate::ir::{self, Access, Region, UPDATES};
 use crate::{Channel, Result, ensure};
 
-/// Neighbouring collectives past this many start a new group.
-const MAX_GROUP: usize = 2048;
+/// Stands for the side of a collective that this rank does not use.
+const UNUSED: Region = Region { entry: UPDATES, access: Access::Read, offset: 0, len: 0 };
 
 /// An operation that the ranks of a [`Channel`] take part in together, for
 /// [`Recorder::collective`].
@@ -245,8 +242,7 @@ impl Recorder {
     /// A command buffer's collectives always start in program order, so every rank must record
     /// them in the same order. Neighbouring sends and receives on one channel that do not depend on
     /// each other progress together, up to 2,048 of them, so a ring cannot deadlock.
-    /// Submissions
-    /// that use one channel must be ordered, alike on every rank.
+    /// Submissions that use one channel must be ordered, alike on every rank.
     pub fn collective(&mut self, channel: &Channel, collective: Collective<'_>) -> Result<()> {
         self.record(collective.name(), |rec| {
             rec.device.check_owns("the channel", channel.device())?;
@@ -259,61 +255,15 @@ impl Recorder {
             if sides.iter().flatten().all(|side| side.len() == 0) {
                 return Ok(());
             }
-            rec.open_group(channel, collective.name()).0.push(collective.op);
             for side in sides {
-                match side {
-                    Some(side) => rec.use_operand(&side, alignment),
-                    None => rec.list.regions.push(Region {
-                        entry: UPDATES,
-                        access: Access::Read,
-                        offset: 0,
-                        len: 0,
-                    }),
-                }
+                rec.list.operand(side.map_or(UNUSED, |side| rec.table.region(&side, alignment)));
             }
-            if let Some(node) = rec.list.nodes.last_mut() {
-                node.regions = Span::new(node.regions.range().start, rec.list.regions.len());
-            }
+            rec.list.collective(ir::collectives::Recorded {
+                channel: channel.clone(),
+                op: collective.op,
+                name: collective.name(),
+            });
             Ok(())
         })
-    }
-
-    /// The group of the last command if a collective on `channel` can join it, or else a new one.
-    fn open_group(&mut self, channel: &Channel, name: &str) -> &mut CollectiveGroup {
-        let last = self.list.nodes.last().map(|node| node.op);
-        let follows_group = matches!(last, Some(Op::Native { collective: true, .. }));
-        let joins = self.collectives.0.last().is_some_and(|(_, last, group)| {
-            follows_group
-                && Arc::ptr_eq(&last.backend, &channel.backend)
-                && group.0.len() < MAX_GROUP
-        });
-        if joins {
-            self.list.natives.last_mut().expect("the last command is native").0 =
-                "collectives".into();
-        } else {
-            let index = self.list.natives.len();
-            self.list.natives.push((name.into(), Arc::new(())));
-            self.push(Op::Native { index: index as u32, collective: true });
-            self.collectives.0.push((index, channel.clone(), CollectiveGroup::default()));
-        }
-        &mut self.collectives.0.last_mut().expect("a group is open").2
-    }
-}
-
-/// Each group recorded so far, with its channel and the native operation that it will become.
-#[derive(Default)]
-pub(super) struct Groups(Vec<(usize, Channel, CollectiveGroup)>);
-
-impl Groups {
-    /// Gives each group's native operation its payload, and returns the channels used.
-    pub(super) fn lower(self, list: &mut CommandList) -> Result<Vec<Channel>> {
-        let mut channels = Vec::<Channel>::new();
-        for (native, channel, group) in self.0 {
-            list.natives[native].1 = channel.backend.clone().lower(group)?.into();
-            if !channels.iter().any(|known| Arc::ptr_eq(&known.backend, &channel.backend)) {
-                channels.push(channel);
-            }
-        }
-        Ok(channels)
     }
 }

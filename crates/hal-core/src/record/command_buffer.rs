@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::Recorder;
 use super::steps::{self, Step};
 use super::table::{Source, Table};
-use super::{Order, Recorder, dependencies};
-use crate::backend::{Command, CommandList, Region};
+use crate::ir::{self, CommandList, Op, Order, Region};
 use crate::memory::overlap;
 use crate::trace::Zones;
 use crate::{Buffer, Channel, Device, MemoryKind, Result, ensure};
@@ -38,28 +38,19 @@ pub(crate) struct Recorded {
 
 impl CommandBuffer {
     pub(super) fn new(recorder: Recorder) -> Result<Self> {
-        let Recorder {
-            device,
-            mut list,
-            table,
-            order,
-            updates,
-            mut reports_len,
-            collectives,
-            groups,
-            ..
-        } = recorder;
-        groups.check_closed()?;
-        let channels = collectives.lower(&mut list)?;
-        dependencies::link(&mut list, order);
-
-        let zones = Zones::instrument(&mut list, groups, &mut reports_len);
+        let Recorder { device, list, table, order, updates, mut reports_len, .. } = recorder;
+        list.check_groups_closed()?;
+        let mut channels = Vec::new();
+        let mut list = ir::collectives::lower(list, &mut channels)?;
+        ir::dependencies::link(&mut list, order);
+        let mut list = list.finish();
+        let zones = Zones::instrument(&mut list, &mut reports_len);
         let updates = (!updates.is_empty()).then(|| pin(&device, &updates)).transpose()?;
         let list = Arc::new(list);
         let steps = steps::split(&device, &list)?;
         let drops_quickly = device.pool(MemoryKind::Device).keeps_blocks
             && zones.is_none()
-            && list.natives.is_empty()
+            && !list.has_natives()
             && table.entries.iter().all(|entry| match &entry.source {
                 Source::Allocation(allocation) => allocation.drops_quickly,
                 _ => true,
@@ -94,8 +85,8 @@ impl Recorded {
         }
         let locate =
             |region: Region| self.table.entries[region.entry()].locate(bindings, &region.range());
-        for command in self.list.iter() {
-            if let Command::Copy { source, target } = command
+        for index in 0..self.list.len() {
+            if let (Op::Copy, &[source, target]) = (self.list.op(index), self.list.regions(index))
                 && let Some(((first, from), (second, to))) = locate(source).zip(locate(target))
             {
                 ensure!(

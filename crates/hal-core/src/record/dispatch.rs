@@ -1,11 +1,9 @@
 //! Recording dispatches, with their arguments checked against the kernel's parameters.
 
-use std::sync::Arc;
-
-use super::operand::{Access, ArgKind};
+use super::operand::ArgKind;
 use super::steps::COUNTS;
 use super::{Arg, Operand, Recorder};
-use crate::backend::{Op, Region, Span, Stored};
+use crate::ir::{Access, Grid, Region};
 use crate::{Dimensions, Kernel, Param, Result, ensure, error};
 
 /// CUDA's limit on a kernel's parameters, which is far above any use on other devices too.
@@ -44,9 +42,9 @@ impl Recorder {
     ) -> Result<()> {
         let grid = grid.xyz();
         self.record("dispatch", |rec| {
-            rec.check_dispatch(kernel, Some(grid), args)?;
+            rec.check_dispatch(kernel, Grid::Fixed(grid), args)?;
             if !grid.contains(&0) {
-                rec.push_dispatch(kernel, Some(grid), args);
+                rec.push_dispatch(kernel, Grid::Fixed(grid), args);
             }
             Ok(())
         })
@@ -74,26 +72,23 @@ impl Recorder {
             rec.table
                 .check(&rec.device, &counts, 4)
                 .map_err(|error| error.context("the counts"))?;
-            rec.check_dispatch(kernel, None, args)?;
+            rec.check_dispatch(kernel, Grid::Indirect, args)?;
 
-            rec.list.regions.push(Region { len: wanted, ..rec.table.region(&counts, 4) });
-            rec.push_dispatch(kernel, None, args);
+            rec.list.operand(Region { len: wanted, ..rec.table.region(&counts, 4) });
+            rec.push_dispatch(kernel, Grid::Indirect, args);
             rec.reports_len = COUNTS.len;
             Ok(())
         })
     }
 
-    fn check_dispatch(
-        &self,
-        kernel: &Kernel,
-        grid: Option<[u32; 3]>,
-        args: &[Arg<'_>],
-    ) -> Result<()> {
+    fn check_dispatch(&self, kernel: &Kernel, grid: Grid, args: &[Arg<'_>]) -> Result<()> {
         let info = kernel.info();
         let check = || {
             self.device.check_owns("it", &kernel.device)?;
             kernel.check_workgroup_size()?;
-            grid.map_or(Ok(()), |grid| kernel.configured.check_grid(grid))?;
+            if let Grid::Fixed(grid) = grid {
+                kernel.configured.check_grid(grid)?;
+            }
             if let Some(params) = &info.params {
                 let (wanted, given) = (params.len(), args.len());
                 ensure!(
@@ -145,27 +140,18 @@ impl Recorder {
         Err(error!(InvalidArgument, "{problem}"))
     }
 
-    fn push_dispatch(&mut self, kernel: &Kernel, grid: Option<[u32; 3]>, args: &[Arg<'_>]) {
-        let (first, params) = (self.list.arguments.len(), kernel.info().params.as_deref());
-        let mut regions = u32::from(grid.is_none()); // The counts come first.
+    fn push_dispatch(&mut self, kernel: &Kernel, grid: Grid, args: &[Arg<'_>]) {
+        let params = kernel.info().params.as_deref();
         for (index, arg) in args.iter().enumerate() {
-            let stored = match &arg.0 {
+            match &arg.0 {
                 ArgKind::Buffer(operand) => {
-                    self.use_operand(operand, alignment(params.map(|params| params[index])));
-                    regions += 1;
-                    Stored::Buffer(regions - 1)
+                    let alignment = alignment(params.map(|params| params[index]));
+                    self.list.buffer_argument(self.table.region(operand, alignment));
                 }
-                ArgKind::Value(bytes) => Stored::Value(Span::append(&mut self.list.values, bytes)),
-            };
-            self.list.arguments.push(stored);
+                ArgKind::Value(bytes) => self.list.value_argument(bytes),
+            }
         }
-        let kernels = &mut self.list.kernels;
-        if !kernels.last().is_some_and(|last| Arc::ptr_eq(last, &kernel.configured)) {
-            kernels.push(kernel.configured.clone());
-        }
-        let (kernel, arguments) =
-            (kernels.len() as u32 - 1, Span::new(first, self.list.arguments.len()));
-        self.push(Op::Dispatch { kernel, grid, arguments });
+        self.list.dispatch(&kernel.configured, grid);
     }
 }
 

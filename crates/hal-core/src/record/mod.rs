@@ -1,10 +1,8 @@
-//! Recording commands, validating them, and working out which may overlap.
+//! Recording commands, and validating them.
 
 mod collective;
 mod command_buffer;
-mod dependencies;
 mod dispatch;
-mod hazards;
 mod operand;
 mod recorder;
 mod steps;
@@ -12,9 +10,7 @@ mod table;
 
 pub use collective::{Collective, ElementType, Reduction};
 pub use command_buffer::CommandBuffer;
-pub use dependencies::Order;
-pub(crate) use operand::Access;
 pub use operand::{Arg, AsArg, Operand, Slot};
-pub use recorder::Recorder;
-pub(crate) use steps::{Part, Step};
-pub(crate) use table::{REPORTS, Source};
+pub use recorder::{Recorder, record_native};
+pub(crate) use steps::{Segment, Step};
+pub(crate) use table::Source;

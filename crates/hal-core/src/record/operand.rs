@@ -2,6 +2,7 @@
 
 use std::ops::{Range, RangeBounds};
 
+use crate::ir::Access;
 use crate::memory::sub_range;
 use crate::{Buffer, Pod, Result};
 
@@ -54,13 +55,6 @@ pub struct Operand<'a> {
 pub(super) enum Target<'a> {
     Buffer(&'a Buffer),
     Slot(Slot),
-}
-
-/// Writing includes reading: the two are ordered alike.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Access {
-    Read,
-    Write,
 }
 
 impl Operand<'_> {

@@ -3,16 +3,11 @@
 use std::any::Any;
 use std::fmt;
 
-use super::collective::Groups;
-use super::operand::Access;
-use super::table::{Table, UPDATES};
-use super::{CommandBuffer, Operand, Order, Slot};
-use crate::backend::{CommandList, Node, Op, Region, Span};
+use super::table::Table;
+use super::{CommandBuffer, Operand, Slot};
+use crate::ir::{Access, Builder, Order, Region, UPDATES};
 use crate::trace::{self, Activity};
 use crate::{Device, Error, Pod, Result, ensure};
-
-/// The most commands, operands, slots or bytes of arguments that one command buffer holds.
-const CAPACITY: usize = 1 << 26;
 
 /// Records commands into a [`CommandBuffer`], from [`Device::record`] or
 /// [`Device::record_reusable`].
@@ -22,15 +17,13 @@ const CAPACITY: usize = 1 << 26;
 /// commands, operands and bytes of arguments.
 pub struct Recorder {
     pub(super) device: Device,
-    pub(super) list: CommandList,
+    pub(super) list: Builder,
     pub(super) table: Table,
     pub(super) order: Order,
     /// The data of every update, which [`finish`](Self::finish) moves to pinned memory.
     pub(super) updates: Vec<u8>,
     /// The bytes that each submission needs for the device to report to the host.
     pub(super) reports_len: usize,
-    pub(super) collectives: Groups,
-    pub(super) groups: trace::Groups,
     _span: Option<trace::Span>,
 }
 
@@ -38,19 +31,17 @@ impl Recorder {
     pub(crate) fn new(device: &Device) -> Self {
         Self {
             device: device.clone(),
-            list: CommandList::default(),
+            list: Builder::default(),
             table: Table::new(),
             order: Order::default(),
             updates: Vec::new(),
             reports_len: 0,
-            collectives: Groups::default(),
-            groups: trace::Groups::default(),
             _span: trace::span(Activity::Record),
         }
     }
 
     pub(crate) fn reusable(mut self) -> Self {
-        self.list.reusable = true;
+        self.list.make_reusable();
         self
     }
 
@@ -89,8 +80,7 @@ impl Recorder {
         self.table.check(&self.device, target, width as u32)?;
         if len > 0 {
             let pattern = u32::from_ne_bytes(std::array::from_fn(|index| value[index % width]));
-            self.use_operand(target, width as u32);
-            self.push(Op::Fill { pattern, width: width as u8 });
+            self.list.fill(self.table.region(target, width as u32), pattern, width as u8);
         }
         Ok(())
     }
@@ -104,9 +94,8 @@ impl Recorder {
             if !data.is_empty() {
                 let (offset, len) = (rec.updates.len(), data.len());
                 rec.updates.extend_from_slice(data);
-                rec.list.regions.push(Region { entry: UPDATES, access: Access::Read, offset, len });
-                rec.use_operand(&target, 1);
-                rec.push(Op::Copy);
+                let source = Region { entry: UPDATES, access: Access::Read, offset, len };
+                rec.list.copy(source, rec.table.region(&target, 1));
             }
             Ok(())
         })
@@ -130,9 +119,7 @@ impl Recorder {
                 "source {from:?} overlaps target {to:?}"
             );
             if target.len() > 0 {
-                rec.use_operand(&source, 1);
-                rec.use_operand(&target, 1);
-                rec.push(Op::Copy);
+                rec.list.copy(rec.table.region(&source, 1), rec.table.region(&target, 1));
             }
             Ok(())
         })
@@ -140,43 +127,23 @@ impl Recorder {
 
     /// Makes every later command start after every earlier one has finished.
     pub fn barrier(&mut self) {
-        if self.list.nodes.last().is_some_and(|last| !matches!(last.op, Op::Barrier)) {
-            self.push(Op::Barrier);
-        }
+        self.list.barrier();
     }
 
     /// Opens a named group of commands, which [traces](crate::trace) show as one zone. Groups nest
     /// up to 64 deep, and have no effect on order.
     pub fn push_group(&mut self, label: &str) -> Result<()> {
-        self.record("push_group", |rec| rec.groups.push(label, rec.list.len()))
+        self.record("push_group", |rec| rec.list.open_group(label))
     }
 
     /// Closes the innermost open group.
     pub fn pop_group(&mut self) -> Result<()> {
-        self.record("pop_group", |rec| rec.groups.pop(rec.list.len()))
+        self.record("pop_group", |rec| rec.list.close_group())
     }
 
     /// Ends recording.
     pub fn finish(self) -> Result<CommandBuffer> {
         CommandBuffer::new(self).map_err(|error| error.with_operation("finish"))
-    }
-
-    pub(crate) fn native(
-        &mut self,
-        name: &str,
-        operands: &[Operand<'_>],
-        payload: Box<dyn Any + Send + Sync>,
-    ) -> Result<()> {
-        self.record("native", |rec| {
-            rec.check_operands(operands)
-                .map_err(|error| error.context(format_args!("{name:?}")))?;
-            for operand in operands {
-                rec.use_operand(operand, 1);
-            }
-            rec.push(Op::Native { index: rec.list.natives.len() as u32, collective: false });
-            rec.list.natives.push((name.into(), payload.into()));
-            Ok(())
-        })
     }
 
     /// Runs `command`, which must make all its checks before it changes anything.
@@ -185,15 +152,13 @@ impl Recorder {
         operation: &'static str,
         command: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        let CommandList { nodes, regions, values, arguments, .. } = &self.list;
-        let lengths =
-            [nodes.len(), regions.len(), values.len(), arguments.len(), self.table.entries.len()];
-        let result = if lengths.iter().all(|len| *len < CAPACITY) {
+        let result = if !self.list.is_full() && self.table.entries.len() < Builder::CAPACITY {
             command(self)
         } else {
             Err(crate::error!(
                 OutOfRange,
-                "the command buffer is full: it holds {CAPACITY} of each part"
+                "the command buffer is full: it holds {} of each part",
+                Builder::CAPACITY
             ))
         };
         result.map_err(|error: Error| error.with_operation(operation))
@@ -202,18 +167,27 @@ impl Recorder {
     pub(super) fn check_operands(&self, operands: &[Operand<'_>]) -> Result<()> {
         operands.iter().try_for_each(|operand| self.table.check(&self.device, operand, 1))
     }
+}
 
-    /// Adds a region to the command about to be [pushed](Self::push).
-    pub(super) fn use_operand(&mut self, operand: &Operand<'_>, alignment: u32) {
-        self.list.regions.push(self.table.region(operand, alignment));
-    }
-
-    /// Adds a command over the regions added since the previous one.
-    pub(super) fn push(&mut self, op: Op) {
-        let first = self.list.nodes.last().map_or(0, |last| last.regions.range().end);
-        let regions = Span::new(first, self.list.regions.len());
-        self.list.nodes.push(Node { op, regions, edges: Span::default() });
-    }
+/// Records a [`Native`](crate::backend::Native) operation over `operands`. Backends wrap this in a typed function.
+///
+/// # Safety
+///
+/// Run by the backend, `payload` touches only its operands, and writes only those declared so.
+pub unsafe fn record_native(
+    recorder: &mut Recorder,
+    name: &str,
+    operands: &[Operand<'_>],
+    payload: Box<dyn Any + Send + Sync>,
+) -> Result<()> {
+    recorder.record("native", |rec| {
+        rec.check_operands(operands).map_err(|error| error.context(format_args!("{name:?}")))?;
+        for operand in operands {
+            rec.list.operand(rec.table.region(operand, 1));
+        }
+        rec.list.native(name, payload.into());
+        Ok(())
+    })
 }
 
 fn check_equal_lengths(source: usize, target: usize) -> Result<()> {

@@ -5,15 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::operand::{Access, Operand, Slot, Target};
-use crate::backend::Region;
+use super::operand::{Operand, Slot, Target};
+use crate::ir::{Access, Region};
 use crate::memory::{Allocation, overlap};
 use crate::{Buffer, Device, Result, ensure};
-
-/// The entry for pinned memory that holds the data of updates.
-pub(super) const UPDATES: u32 = 0;
-/// The entry for pinned memory, new for each submission, in which the device reports to the host.
-pub(crate) const REPORTS: u32 = 1;
 
 pub(crate) struct Table {
     id: u64,

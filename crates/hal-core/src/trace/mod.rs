@@ -14,7 +14,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Instant;
 
 pub(crate) use self::clock::Clock;
-pub(crate) use self::zones::{Groups, Zones};
+pub(crate) use self::zones::Zones;
 use crate::memory::Block;
 use crate::{Device, MemoryKind, Result, SourceLocation, ensure};
 

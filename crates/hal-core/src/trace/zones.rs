@@ -9,41 +9,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Event, Label, Level, Zone, ZoneKind};
-use crate::backend::{Command, CommandList, Node, Op, Region, Span};
-use crate::record::{Access, REPORTS};
-use crate::{Device, Result, ensure, error};
+use crate::Device;
+use crate::ir::{Access, Builder, Command, CommandList, Grid, Op, REPORTS, Region};
 
-const MAX_DEPTH: usize = 64;
 const STAMP: usize = size_of::<u64>();
-
-/// A recorder's debug groups.
-#[derive(Default)]
-pub(crate) struct Groups {
-    /// In the order they were opened.
-    all: Vec<(String, Range<usize>)>,
-    open: Vec<usize>,
-}
-
-impl Groups {
-    pub(crate) fn push(&mut self, label: &str, at: usize) -> Result<()> {
-        ensure!(self.open.len() < MAX_DEPTH, OutOfRange, "groups nest at most {MAX_DEPTH} deep");
-        self.open.push(self.all.len());
-        self.all.push((label.to_owned(), at..at));
-        Ok(())
-    }
-
-    pub(crate) fn pop(&mut self, at: usize) -> Result<()> {
-        let group =
-            self.open.pop().ok_or_else(|| error!(FailedPrecondition, "no group is open"))?;
-        self.all[group].1.end = at;
-        Ok(())
-    }
-
-    pub(crate) fn check_closed(&self) -> Result<()> {
-        let Some(&group) = self.open.last() else { return Ok(()) };
-        Err(error!(FailedPrecondition, "group {:?} is still open", self.all[group].0))
-    }
-}
 
 /// The zones of one command buffer, each after its parent.
 pub(crate) struct Zones(Vec<Planned>);
@@ -58,11 +27,7 @@ struct Planned {
 
 impl Zones {
     /// If tracing is on, adds timestamps to `list`, and room for them to `reports_len`.
-    pub(crate) fn instrument(
-        list: &mut CommandList,
-        groups: Groups,
-        reports_len: &mut usize,
-    ) -> Option<Self> {
+    pub(crate) fn instrument(list: &mut CommandList, reports_len: &mut usize) -> Option<Self> {
         let level = super::with_sink(|_, level| level).filter(|_| !list.is_empty())?;
         let mut first_follower = vec![usize::MAX; list.len()];
         for index in (0..list.len()).rev() {
@@ -79,7 +44,7 @@ impl Zones {
         };
         let mut zones = Vec::new();
         let mut enclosing = Vec::<(usize, usize)>::new();
-        for (label, range) in outline(list, groups, level) {
+        for (label, range) in outline(list, level) {
             while enclosing.pop_if(|(_, end)| *end <= range.start).is_some() {}
             let parent = enclosing.last().map(|(zone, _)| *zone);
             enclosing.push((zones.len(), range.end));
@@ -91,7 +56,7 @@ impl Zones {
             let ends = trailing.map(|index| stamp(index, 1)).collect();
             zones.push(Planned { label: Arc::new(label), parent, starts, ends });
         }
-        insert_timestamps(list, &stamps);
+        *list = with_timestamps(list, &stamps);
         Some(Self(zones))
     }
 
@@ -119,16 +84,29 @@ impl Zones {
 }
 
 /// The ranges to measure, outermost first.
-fn outline(list: &CommandList, groups: Groups, level: Level) -> Vec<(Label, Range<usize>)> {
+fn outline(list: &CommandList, level: Level) -> Vec<(Label, Range<usize>)> {
     let mut ranges = vec![(label(ZoneKind::CommandBuffer, "command buffer"), 0..list.len())];
-    let groups = groups.all.into_iter().filter(|(_, range)| !range.is_empty());
-    ranges.extend(groups.map(|(name, range)| (label(ZoneKind::Group, &name), range)));
+    let groups = list.groups().iter().zip(group_ranges(list));
+    ranges
+        .extend(groups.filter_map(|(it, range)| Some((label(ZoneKind::Group, &it.name), range?))));
     if level == Level::Commands {
         ranges.extend(
             (0..list.len()).filter_map(|index| Some((describe(list, index)?, index..index + 1))),
         );
     }
     ranges.sort_by_key(|(_, range)| range.start); // Stable, so parents stay first.
+    ranges
+}
+
+/// The commands of each group, if it has any.
+fn group_ranges(list: &CommandList) -> Vec<Option<Range<usize>>> {
+    let mut ranges = vec![None; list.groups().len()];
+    let parent = |&group: &u32| list.groups()[group as usize].parent;
+    for index in 0..list.len() {
+        for group in std::iter::successors(list.group_of(index), parent) {
+            ranges[group as usize].get_or_insert(index..index).end = index + 1;
+        }
+    }
     ranges
 }
 
@@ -141,46 +119,53 @@ fn describe(list: &CommandList, index: usize) -> Option<Label> {
         Some(list.regions(index).iter().map(|region| region.len).fold(0, usize::saturating_add));
     let transfer =
         |name, target: Region| Label { bytes: Some(target.len), ..label(ZoneKind::Transfer, name) };
-    Some(match (list.command(index), list.nodes[index].op) {
-        (Command::Fill { target, .. }, _) => transfer("fill", target),
-        (Command::Copy { target, .. }, _) => transfer("copy", target),
-        (Command::Native(native), op) => {
-            let is_collective = matches!(op, Op::Native { collective: true, .. });
+    if let Op::Dispatch { kernel, grid, .. } = list.op(index) {
+        let info = &list.kernel(kernel).info;
+        let grid = if let Grid::Fixed(grid) = grid { Some(grid) } else { None };
+        let location = info.location.clone();
+        return Some(Label {
+            grid,
+            bytes: spanned,
+            location,
+            ..label(ZoneKind::Dispatch, &info.name)
+        });
+    }
+    Some(match list.command(index) {
+        Command::Fill { target, .. } => transfer("fill", target),
+        Command::Copy { target, .. } => transfer("copy", target),
+        Command::Native(native) => {
+            let is_collective = matches!(list.op(index), Op::Native { is_collective: true, .. });
             let kind = if is_collective { ZoneKind::Collective } else { ZoneKind::Native };
             Label { bytes: spanned, ..label(kind, native.name) }
         }
-        (Command::Dispatch(dispatch), Op::Dispatch { kernel, grid, .. }) => Label {
-            grid,
-            bytes: spanned,
-            location: list.kernels[kernel as usize].info.location.clone(),
-            ..label(ZoneKind::Dispatch, dispatch.name)
-        },
         _ => return None,
     })
 }
 
 /// Makes each command a chain of its timestamp before, itself and its timestamp after.
-fn insert_timestamps(list: &mut CommandList, stamps: &[[Option<usize>; 2]]) {
-    let (nodes, edges) = (std::mem::take(&mut list.nodes), std::mem::take(&mut list.edges));
-    let mut chain_ends = Vec::<u32>::with_capacity(nodes.len());
-    for (node, stamps) in nodes.into_iter().zip(stamps) {
-        let [before, after] = stamps.map(|stamp| {
-            list.regions.push(Region {
-                entry: REPORTS,
-                access: Access::Write,
-                offset: stamp?,
-                len: STAMP,
-            });
-            Some((Op::Timestamp, Span::new(list.regions.len() - 1, list.regions.len())))
-        });
+fn with_timestamps(list: &CommandList, stamps: &[[Option<usize>; 2]]) -> CommandList {
+    let mut timed = Builder::rewriting(list);
+    let mut chain_ends = Vec::<u32>::with_capacity(list.len());
+    let report = |offset| Region { entry: REPORTS, access: Access::Write, offset, len: STAMP };
+    for (index, &[before, after]) in stamps.iter().enumerate() {
         let mut follows: Vec<_> =
-            edges[node.edges.range()].iter().map(|&it| chain_ends[it as usize]).collect();
-        for (op, regions) in [before, Some((node.op, node.regions)), after].into_iter().flatten() {
-            let first = list.edges.len();
-            list.edges.append(&mut follows);
-            follows.push(list.nodes.len() as u32);
-            list.nodes.push(Node { op, regions, edges: Span::new(first, list.edges.len()) });
+            list.dependencies(index).iter().map(|&it| chain_ends[it as usize]).collect();
+        let mut chain = |timed: &mut Builder| {
+            timed.follow(follows.drain(..));
+            follows.push(timed.len() as u32 - 1);
+        };
+        timed.enter_group(list.group_of(index));
+        if let Some(offset) = before {
+            timed.timestamp(report(offset));
+            chain(&mut timed);
+        }
+        timed.append(list, index);
+        chain(&mut timed);
+        if let Some(offset) = after {
+            timed.timestamp(report(offset));
+            chain(&mut timed);
         }
         chain_ends.append(&mut follows);
     }
+    timed.finish()
 }

@@ -5,8 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Access;
-use crate::backend::Region;
+use super::{Access, Region};
 
 /// A read that spans more pieces than this counts as a write, which merges them; and a writer that
 /// follows more readers than this stands in for them from then on.

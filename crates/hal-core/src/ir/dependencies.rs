@@ -1,7 +1,7 @@
 //! Turning program order into the fewest edges that keep its meaning.
 
 use super::hazards::Hazards;
-use crate::backend::{CommandList, Op, Span};
+use super::{Builder, Op};
 
 /// What orders the commands of one command buffer. Barriers always do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,7 +16,7 @@ pub enum Order {
 }
 
 /// Fills in the edges of `list`.
-pub(super) fn link(list: &mut CommandList, order: Order) {
+pub(crate) fn link(list: &mut Builder, order: Order) {
     if list.len() < 2 {
         return;
     }
@@ -25,18 +25,17 @@ pub(super) fn link(list: &mut CommandList, order: Order) {
     let mut is_followed = vec![false; list.len()];
     let (mut barrier, mut collective) = (None, None);
     let mut found = Vec::new();
-    list.edges.reserve(list.len());
 
     for index in 0..list.len() {
         let command = index as u32;
         found.clear();
-        match list.nodes[index].op {
+        match list.op(index) {
             Op::Barrier => {
                 let since = barrier.replace(command).unwrap_or(0);
                 found.extend((since..command).filter(|&earlier| !is_followed[earlier as usize]));
             }
             op => {
-                if matches!(op, Op::Native { collective: true, .. }) {
+                if matches!(op, Op::Native { is_collective: true, .. }) {
                     found.extend(collective.replace(command));
                 }
                 if order == Order::Inferred {
@@ -53,9 +52,7 @@ pub(super) fn link(list: &mut CommandList, order: Order) {
         }
         ancestors.reduce(command, &mut found);
         found.iter().for_each(|&earlier| is_followed[earlier as usize] = true);
-        let first = list.edges.len();
-        list.edges.extend_from_slice(&found);
-        list.nodes[index].edges = Span::new(first, list.edges.len());
+        list.set_dependencies(index, found.iter().copied());
     }
 }
 
