@@ -53,6 +53,10 @@ pub struct Api {
     pub cuCtxPushCurrent: unsafe extern "C" fn(ctx: CUcontext) -> CUresult,
     /// `cuCtxPopCurrent_v2`
     pub cuCtxPopCurrent: unsafe extern "C" fn(pctx: *mut CUcontext) -> CUresult,
+    /// `cuCtxGetLimit`
+    pub cuCtxGetLimit: unsafe extern "C" fn(pvalue: *mut usize, limit: CUlimit) -> CUresult,
+    /// `cuCtxSetLimit`
+    pub cuCtxSetLimit: unsafe extern "C" fn(limit: CUlimit, value: usize) -> CUresult,
     /// `cuMemAlloc_v2`
     pub cuMemAlloc: unsafe extern "C" fn(dptr: *mut CUdeviceptr, bytesize: usize) -> CUresult,
     /// `cuMemFree_v2`
@@ -239,6 +243,28 @@ pub struct Api {
         hfunc: CUfunction,
         attrib: CUfunction_attribute,
         value: ::core::ffi::c_int,
+    ) -> CUresult,
+    /// `cuOccupancyMaxActiveBlocksPerMultiprocessor`
+    pub cuOccupancyMaxActiveBlocksPerMultiprocessor: unsafe extern "C" fn(
+        numBlocks: *mut ::core::ffi::c_int,
+        func: CUfunction,
+        blockSize: ::core::ffi::c_int,
+        dynamicSMemSize: usize,
+    ) -> CUresult,
+    /// `cuOccupancyMaxActiveClusters`
+    pub cuOccupancyMaxActiveClusters: unsafe extern "C" fn(
+        numClusters: *mut ::core::ffi::c_int,
+        func: CUfunction,
+        config: *const CUlaunchConfig,
+    ) -> CUresult,
+    /// `cuOccupancyMaxPotentialBlockSize`
+    pub cuOccupancyMaxPotentialBlockSize: unsafe extern "C" fn(
+        minGridSize: *mut ::core::ffi::c_int,
+        blockSize: *mut ::core::ffi::c_int,
+        func: CUfunction,
+        blockSizeToDynamicSMemSize: CUoccupancyB2DSize,
+        dynamicSMemSize: usize,
+        blockSizeLimit: ::core::ffi::c_int,
     ) -> CUresult,
     /// `cuLaunchKernel`
     pub cuLaunchKernel: unsafe extern "C" fn(
@@ -432,6 +458,10 @@ impl Api {
                     .ok_or(LoadError::MissingSymbol("cuCtxPushCurrent_v2"))?,
                 cuCtxPopCurrent: function(lookup(c"cuCtxPopCurrent_v2"))
                     .ok_or(LoadError::MissingSymbol("cuCtxPopCurrent_v2"))?,
+                cuCtxGetLimit: function(lookup(c"cuCtxGetLimit"))
+                    .ok_or(LoadError::MissingSymbol("cuCtxGetLimit"))?,
+                cuCtxSetLimit: function(lookup(c"cuCtxSetLimit"))
+                    .ok_or(LoadError::MissingSymbol("cuCtxSetLimit"))?,
                 cuMemAlloc: function(lookup(c"cuMemAlloc_v2"))
                     .ok_or(LoadError::MissingSymbol("cuMemAlloc_v2"))?,
                 cuMemFree: function(lookup(c"cuMemFree_v2"))
@@ -516,6 +546,16 @@ impl Api {
                     .ok_or(LoadError::MissingSymbol("cuFuncGetAttribute"))?,
                 cuFuncSetAttribute: function(lookup(c"cuFuncSetAttribute"))
                     .ok_or(LoadError::MissingSymbol("cuFuncSetAttribute"))?,
+                cuOccupancyMaxActiveBlocksPerMultiprocessor: function(lookup(
+                    c"cuOccupancyMaxActiveBlocksPerMultiprocessor",
+                ))
+                .ok_or(LoadError::MissingSymbol("cuOccupancyMaxActiveBlocksPerMultiprocessor"))?,
+                cuOccupancyMaxActiveClusters: function(lookup(c"cuOccupancyMaxActiveClusters"))
+                    .ok_or(LoadError::MissingSymbol("cuOccupancyMaxActiveClusters"))?,
+                cuOccupancyMaxPotentialBlockSize: function(lookup(
+                    c"cuOccupancyMaxPotentialBlockSize",
+                ))
+                .ok_or(LoadError::MissingSymbol("cuOccupancyMaxPotentialBlockSize"))?,
                 cuLaunchKernel: function(lookup(c"cuLaunchKernel"))
                     .ok_or(LoadError::MissingSymbol("cuLaunchKernel"))?,
                 cuLaunchKernelEx: function(lookup(c"cuLaunchKernelEx"))
@@ -1149,6 +1189,23 @@ impl CUjit_option_enum {
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct CUjit_option_enum(pub ::core::ffi::c_uint);
 pub use self::CUjit_option_enum as CUjit_option;
+impl CUlimit_enum {
+    pub const CU_LIMIT_STACK_SIZE: CUlimit_enum = CUlimit_enum(0);
+    pub const CU_LIMIT_PRINTF_FIFO_SIZE: CUlimit_enum = CUlimit_enum(1);
+    pub const CU_LIMIT_MALLOC_HEAP_SIZE: CUlimit_enum = CUlimit_enum(2);
+    pub const CU_LIMIT_DEV_RUNTIME_SYNC_DEPTH: CUlimit_enum = CUlimit_enum(3);
+    pub const CU_LIMIT_DEV_RUNTIME_PENDING_LAUNCH_COUNT: CUlimit_enum = CUlimit_enum(4);
+    pub const CU_LIMIT_MAX_L2_FETCH_GRANULARITY: CUlimit_enum = CUlimit_enum(5);
+    pub const CU_LIMIT_PERSISTING_L2_CACHE_SIZE: CUlimit_enum = CUlimit_enum(6);
+    pub const CU_LIMIT_SHMEM_SIZE: CUlimit_enum = CUlimit_enum(7);
+    pub const CU_LIMIT_CIG_ENABLED: CUlimit_enum = CUlimit_enum(8);
+    pub const CU_LIMIT_CIG_SHMEM_FALLBACK_ENABLED: CUlimit_enum = CUlimit_enum(9);
+    pub const CU_LIMIT_MAX: CUlimit_enum = CUlimit_enum(10);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUlimit_enum(pub ::core::ffi::c_uint);
+pub use self::CUlimit_enum as CUlimit;
 impl CUaccessProperty_enum {
     pub const CU_ACCESS_PROPERTY_NORMAL: CUaccessProperty_enum = CUaccessProperty_enum(0);
     pub const CU_ACCESS_PROPERTY_STREAMING: CUaccessProperty_enum = CUaccessProperty_enum(1);
@@ -1577,6 +1634,8 @@ impl cudaError_enum {
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct cudaError_enum(pub ::core::ffi::c_uint);
 pub use self::cudaError_enum as CUresult;
+pub type CUoccupancyB2DSize =
+    ::core::option::Option<unsafe extern "C" fn(blockSize: ::core::ffi::c_int) -> usize>;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct CUDA_MEMCPY3D_st {
