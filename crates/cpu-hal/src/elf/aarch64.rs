@@ -3,12 +3,14 @@
 use std::arch::{asm, is_aarch64_feature_detected};
 use std::ffi::c_int;
 
+use object::elf;
+
 use super::abi::{Dispatch, Environment, Function, Workgroup};
 
 /// iree-compile's name for it.
 pub(super) const NAME: &str = "arm_64";
 /// ELF's number for it.
-pub(super) const MACHINE: u64 = 183;
+pub(super) const MACHINE: elf::Machine = elf::EM_AARCH64;
 
 /// The bits of `iree/schemas/cpu_feature_bits.inl` that stable Rust can detect.
 pub(super) fn features() -> u64 {

@@ -3,12 +3,14 @@
 use std::arch::{asm, is_x86_feature_detected};
 use std::ffi::c_int;
 
+use object::elf;
+
 use super::abi::{Dispatch, Environment, Function, Workgroup};
 
 /// iree-compile's name for it.
 pub(super) const NAME: &str = "x86_64";
 /// ELF's number for it.
-pub(super) const MACHINE: u64 = 62;
+pub(super) const MACHINE: elf::Machine = elf::EM_X86_64;
 
 /// The bits of `iree/schemas/cpu_feature_bits.inl`, less AMX, which needs the system's permission.
 pub(super) fn features() -> u64 {

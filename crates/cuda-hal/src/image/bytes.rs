@@ -1,5 +1,6 @@
 //! Bounds-checked reading of little-endian binaries.
 
+use bytemuck::AnyBitPattern;
 use hal_core::{Result, error};
 
 /// The `len` bytes at `offset`, which the file says hold `what`.
@@ -14,39 +15,30 @@ pub(super) fn range<'a>(bytes: &'a [u8], offset: u64, len: u64, what: &str) -> R
     })
 }
 
-/// A header or table row of `N` bytes. The offsets of its fields are checked when compiling.
-#[derive(Clone, Copy)]
-pub(super) struct Record<'a, const N: usize>(&'a [u8; N]);
-
-impl<'a, const N: usize> Record<'a, N> {
-    /// The record at the start of `bytes`.
-    pub(super) fn first(bytes: &'a [u8], what: &str) -> Result<Self> {
-        Ok(Self(&range(bytes, 0, N as u64, what)?.as_chunks().0[0]))
-    }
-
-    /// All whole records in `bytes`.
-    pub(super) fn all(bytes: &'a [u8]) -> impl Iterator<Item = Self> {
-        bytes.as_chunks().0.iter().map(Self)
-    }
-
-    pub(super) fn u8<const AT: usize>(self) -> u8 {
-        u8::from_le_bytes(self.field::<AT, _>())
-    }
-
-    pub(super) fn u16<const AT: usize>(self) -> u16 {
-        u16::from_le_bytes(self.field::<AT, _>())
-    }
-
-    pub(super) fn u32<const AT: usize>(self) -> u32 {
-        u32::from_le_bytes(self.field::<AT, _>())
-    }
-
-    pub(super) fn u64<const AT: usize>(self) -> u64 {
-        u64::from_le_bytes(self.field::<AT, _>())
-    }
-
-    fn field<const AT: usize, const LEN: usize>(self) -> [u8; LEN] {
-        const { assert!(AT + LEN <= N) };
-        std::array::from_fn(|i| self.0[AT + i])
-    }
+/// The numbers at the start of `bytes`. CUDA runs only on little-endian hosts.
+pub(super) fn first<T: AnyBitPattern>(bytes: &[u8], what: &str) -> Result<T> {
+    range(bytes, 0, size_of::<T>() as u64, what).map(bytemuck::pod_read_unaligned)
 }
+
+/// Declares a header or table row whose fields follow each other with no padding.
+macro_rules! record {
+    ($(#[$doc:meta])* struct $name:ident { $($field:ident: $type:ty,)* }) => {
+        $(#[$doc])*
+        struct $name {
+            $($field: $type,)*
+        }
+
+        impl $name {
+            const LEN: usize = 0 $(+ size_of::<$type>())*;
+
+            /// The one at the start of `bytes`.
+            fn read(bytes: &[u8], what: &str) -> hal_core::Result<Self> {
+                let mut rest = super::bytes::range(bytes, 0, Self::LEN as u64, what)?;
+                let mut take = |len| rest.split_off(..len).expect("`LEN` counts every field");
+                Ok(Self { $($field: bytemuck::pod_read_unaligned(take(size_of::<$type>())),)* })
+            }
+        }
+    };
+}
+
+pub(super) use record;

@@ -8,7 +8,7 @@ use std::io::Read;
 use hal_core::{Result, ensure, error};
 use ruzstd::decoding::StreamingDecoder;
 
-use super::bytes::{Record, range};
+use super::bytes::{range, record};
 use super::module::{Contents, Entry};
 use super::{cubin, ptx};
 
@@ -20,6 +20,31 @@ const FLAG_ZSTD: u64 = 0x8000;
 
 /// What the compressed members may expand to, all together.
 const MAX_EXPANDED: u64 = 1 << 30;
+
+record! {
+    struct Header {
+        _magic: u32,
+        version: u16,
+        header_len: u16,
+        body_len: u64,
+    }
+}
+
+record! {
+    struct MemberHeader {
+        kind: u16,
+        _version: u16,
+        header_len: u32,
+        payload_len: u64,
+        compressed_len: u32,
+        _target: [u32; 3],
+        name_offset: u32,
+        name_len: u32,
+        flags: u64,
+        _reserved: u64,
+        expanded_len: u64,
+    }
+}
 
 pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
     let mut all = Contents::default();
@@ -60,29 +85,31 @@ fn keep_common(known: &mut Entry, other: &Entry) {
 }
 
 fn members(bytes: &[u8]) -> Result<Vec<Member<'_>>> {
-    let header = Record::<16>::first(bytes, "the header")?;
-    let version = header.u16::<4>();
+    let header = Header::read(bytes, "the header")?;
+    let version = header.version;
     ensure!(version == 1, Incompatible, "it has version {version}, and only 1 is known");
-    let mut rest = range(bytes, header.u16::<6>().into(), header.u64::<8>(), "the body")?;
+    let mut rest = range(bytes, header.header_len.into(), header.body_len, "the body")?;
 
     let mut members = Vec::new();
     while !rest.is_empty() {
-        let header = Record::<64>::first(rest, "a member's header")?;
-        let start = header.u32::<4>();
-        ensure!(start >= 64, InvalidArgument, "a member's header has only {start} bytes");
-        let payload = range(rest, start.into(), header.u64::<8>(), "a member")?;
-        range(rest, header.u32::<32>().into(), header.u32::<36>().into(), "a member's name")?;
-        rest = &rest[start as usize + payload.len()..];
+        let header = MemberHeader::read(rest, "a member's header")?;
+        let start = header.header_len as usize;
+        ensure!(
+            start >= MemberHeader::LEN,
+            InvalidArgument,
+            "a member's header has only {start} bytes"
+        );
+        let payload = range(rest, start as u64, header.payload_len, "a member")?;
+        range(rest, header.name_offset.into(), header.name_len.into(), "a member's name")?;
+        rest = &rest[start + payload.len()..];
 
-        let compression = header.u64::<40>() & (FLAG_LZ4 | FLAG_ZSTD);
-        let (payload, expanded_len) = match compression {
-            0 => (payload, 0),
-            _ => (
-                range(payload, 0, header.u32::<16>().into(), "compressed code")?,
-                header.u64::<56>(),
-            ),
-        };
-        members.push(Member { kind: header.u16::<0>(), payload, compression, expanded_len });
+        let compression = header.flags & (FLAG_LZ4 | FLAG_ZSTD);
+        let mut member = Member { kind: header.kind, payload, compression, expanded_len: 0 };
+        if compression != 0 {
+            member.payload = range(payload, 0, header.compressed_len.into(), "compressed code")?;
+            member.expanded_len = header.expanded_len;
+        }
+        members.push(member);
     }
 
     let expanded = members.iter().map(|member| member.expanded_len).fold(0, u64::saturating_add);

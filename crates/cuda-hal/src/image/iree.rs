@@ -8,7 +8,7 @@ use std::iter::repeat_n;
 use flatbuffers::{Follow, Verifiable, VerifierOptions};
 use hal_core::{KernelInfo, Param, Result, SourceLocation, ensure, error};
 
-use super::bytes::{Record, range};
+use super::bytes::{range, record};
 use super::module::Entry;
 use super::{Export, Format, Module};
 use crate::generated::{iree_cda1, iree_cuda};
@@ -20,11 +20,19 @@ const CONSTANT: Param = Param::Value { size: 4 };
 /// Far above the 80 that IREE's own runtime allows.
 const MAX_PARAMS: u64 = 1024;
 
+record! {
+    struct Header {
+        _magic: u32,
+        version: u32,
+        body_len: u64,
+        _reserved: [u64; 6],
+    }
+}
+
 pub(super) fn read_with_header(bytes: &[u8]) -> Result<(Vec<Module>, Vec<Export>)> {
-    let header = Record::<64>::first(bytes, "the header")?;
-    let version = header.u32::<4>();
+    let Header { version, body_len, .. } = Header::read(bytes, "the header")?;
     ensure!(version == 0, Incompatible, "it has version {version}, and only 0 is known");
-    let body = range(bytes, 64, header.u64::<8>(), "the flatbuffer")?;
+    let body = range(bytes, Header::LEN as u64, body_len, "the flatbuffer")?;
     let is_cda1 = Format::of(body).is_ok_and(|format| format == Format::IreeBare);
     ensure!(is_cda1, InvalidArgument, "no `CDA1` flatbuffer follows the header");
     read_bare(body)
