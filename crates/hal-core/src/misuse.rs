@@ -1,5 +1,7 @@
 //! What the types allow, and the mistakes that they stop.
 //!
+//! `xtask/tests/misuse.rs` checks that each mistake gets the error that it names.
+//!
 //! Handles move freely between threads.
 //! ```
 //! use hal_core::*;
@@ -94,8 +96,9 @@
 //! ```
 //!
 //! A submission that is never sent draws a warning.
-//! ```compile_fail
-//! #![deny(unused_must_use)]
+//! ```
+//! #![deny(unfulfilled_lint_expectations)]
+//! #[expect(unused_must_use)]
 //! fn misuse(queue: &hal_core::Queue) {
 //!     queue.barrier();
 //! }
