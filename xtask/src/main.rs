@@ -5,10 +5,12 @@ mod bench_gpu;
 mod bundle;
 mod codegen;
 mod fixtures;
+mod fuzz;
 mod iree;
 mod loom;
 mod model;
 mod onnx;
+mod semver;
 mod shell;
 mod stablehlo;
 mod suite;
@@ -30,6 +32,10 @@ enum Command {
     Codegen(codegen::Args),
     /// Rebuild the compiled test fixtures from their sources with pinned compilers.
     Fixtures(fixtures::Args),
+    /// Feed the parsers of untrusted files with libFuzzer. Needs a C++ compiler.
+    Fuzz(fuzz::Args),
+    /// Check that the public API of the first release is still there.
+    Semver,
     /// Run every test and doctest. Needs only Rust; GPU tests are skipped where there is no GPU.
     Test(test::Args),
     /// Check every interleaving of the scheduler's threads with loom.
@@ -50,6 +56,8 @@ fn main() -> anyhow::Result<()> {
         Command::BenchGpu(args) => bench_gpu::run(args),
         Command::Codegen(args) => codegen::run(args),
         Command::Fixtures(args) => fixtures::run(args),
+        Command::Fuzz(args) => fuzz::run(args),
+        Command::Semver => semver::run(),
         Command::Test(args) => test::run(args),
         Command::Loom => loom::run(),
         Command::TestGpu(args) => test_gpu::run(args),

@@ -1,0 +1,14 @@
+//! NumPy's arrays. Their reader is part of the `hal` program, which has no library.
+#![no_main]
+
+#[allow(dead_code)]
+#[path = "../../../crates/hal-cli/src/array/mod.rs"]
+mod array;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let mut file = bytes;
+    while let Ok(array) = array::npy::take(&mut file) {
+        assert_eq!(array.bytes.len(), array.ty.byte_len().unwrap());
+        std::hint::black_box(array::text::format(&array, 16));
+    }
+});
