@@ -54,6 +54,7 @@ fn describe(threads: usize) -> DeviceInfo {
     info.uri = "cpu://0".into();
     info.name = format!("{} CPU", std::env::consts::ARCH);
     info.memory = memory::installed();
+    info.is_host = true;
     info.compute_units = threads as u32;
     info.formats = elf::formats();
     info.limits.grid = [i32::MAX as u32, 65535, 65535];

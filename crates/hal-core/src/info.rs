@@ -16,6 +16,8 @@ pub struct DeviceInfo {
     pub name: String,
     /// Bytes of device memory.
     pub memory: u64,
+    /// Whether that is the host's own memory, so that the [kinds](crate::MemoryKind) are all alike.
+    pub is_host: bool,
     /// Multiprocessors or threads.
     pub compute_units: u32,
     /// The largest dispatches it accepts.
