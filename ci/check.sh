@@ -25,4 +25,6 @@ cargo xtask test
 cargo xtask loom
 cargo xtask codegen --check
 cargo test --locked --package hal-trace --features tracy --test cpu tracy
+cargo xtask ptx
+cargo xtask semver
 cargo xtask adopt

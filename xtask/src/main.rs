@@ -10,6 +10,7 @@ mod iree;
 mod loom;
 mod model;
 mod onnx;
+mod ptx;
 mod semver;
 mod shell;
 mod stablehlo;
@@ -34,6 +35,8 @@ enum Command {
     Fixtures(fixtures::Args),
     /// Feed the parsers of untrusted files with libFuzzer. Needs a C++ compiler.
     Fuzz(fuzz::Args),
+    /// Check that CUDA 12.0 can assemble every PTX file, for the oldest GPU that it names.
+    Ptx,
     /// Check that the public API of the first release is still there.
     Semver,
     /// Run every test and doctest. Needs only Rust; GPU tests are skipped where there is no GPU.
@@ -57,6 +60,7 @@ fn main() -> anyhow::Result<()> {
         Command::Codegen(args) => codegen::run(args),
         Command::Fixtures(args) => fixtures::run(args),
         Command::Fuzz(args) => fuzz::run(args),
+        Command::Ptx => ptx::run(),
         Command::Semver => semver::run(),
         Command::Test(args) => test::run(args),
         Command::Loom => loom::run(),

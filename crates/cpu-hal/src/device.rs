@@ -62,6 +62,7 @@ fn describe(threads: usize) -> DeviceInfo {
     info.limits.workgroup_threads = 1024;
     info.limits.shared_memory = 256 << 20; // All that an IREE kernel can declare.
     info.limits.cluster_workgroups = 1;
+    info.features.cooperative_launch = true;
     info
 }
 

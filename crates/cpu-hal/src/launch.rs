@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use hal_core::backend::{self, Dispatch, Extent};
-use hal_core::{KernelInfo, Result};
+use hal_core::{DeviceInfo, KernelInfo, Occupancy, Result};
 use smallvec::SmallVec;
 
 use crate::execute::catch;
@@ -112,7 +112,21 @@ pub(crate) trait Code: Send + Sync {
 #[derive(Clone)]
 pub(crate) struct Entry(pub(crate) Arc<dyn Code>);
 
-impl backend::Kernel for Entry {}
+impl backend::Kernel for Entry {
+    /// A cooperative launch needs nothing more. With no more workgroups than threads, each claim is
+    /// of one workgroup, and helpers fill the seats of one dispatch before those of the next.
+    fn occupancy(&self, device: &DeviceInfo, _: &backend::Launch) -> Result<Occupancy> {
+        let mut occupancy = Occupancy::default();
+        occupancy.workgroups_per_unit = 1;
+        occupancy.workgroups = device.compute_units;
+        Ok(occupancy)
+    }
+
+    /// One call stands for a whole workgroup, whatever its size.
+    fn best_workgroup_threads(&self, _: u32) -> Result<u32> {
+        Ok(1)
+    }
+}
 
 /// This backend's one type of executable.
 pub(crate) struct Executable {

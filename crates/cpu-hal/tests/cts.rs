@@ -1,6 +1,7 @@
 //! The conformance suite, with its kernels as closures. `HAL_TEST_DEVICE` may give another URI.
 
 use std::process::ExitCode;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use cpu_hal::{Function, Workgroup};
@@ -33,6 +34,7 @@ fn kernels(device: &Device) -> Result<Executable> {
         function("delay", &[words, words, word], delay),
         function("widen", &[value(1), buffer(8), value(2), value(8), value(12), value(8)], widen),
         function("reverse", &[words, word], reverse),
+        function("meet", &[words, words], meet),
     ];
     cpu_hal::executable(device, functions)
 }
@@ -72,5 +74,17 @@ fn reverse(group: &Workgroup<'_>) -> Result<()> {
     let (data, shared) = (&group.buffer::<u32>(0)?[..n], &group.shared::<u32>()?[..n]);
     shared.iter().zip(data).for_each(|(to, from)| to.set(from.get()));
     data.iter().zip(shared.iter().rev()).for_each(|(to, from)| to.set(from.get()));
+    Ok(())
+}
+
+fn meet(group: &Workgroup<'_>) -> Result<()> {
+    let (data, arrived) = (group.buffer::<u32>(0)?, &group.atomics(1)?[0]);
+    let count = group.grid()[0];
+    let next = data[(group.index() + 1) % count as usize].get();
+    arrived.fetch_add(1, SeqCst);
+    while arrived.load(SeqCst) < count {
+        std::thread::yield_now();
+    }
+    data[group.index()].set(next);
     Ok(())
 }

@@ -9,6 +9,7 @@ use hal_core::{DeviceInfo, MemoryKind, Result, ensure};
 use crate::builtins::Builtins;
 use crate::driver::Context;
 use crate::executable::Executable;
+use crate::fault::{Counters, Faults};
 use crate::graph::Graphs;
 use crate::memory::Allocator;
 use crate::native::NativeOp;
@@ -31,13 +32,9 @@ pub(crate) enum Prepared {
 impl Device {
     pub(crate) fn new(context: Context, info: DeviceInfo, options: Options) -> Result<Self> {
         let allocator = Allocator::new(&context, &info, options.pools)?;
-        let builtins = Arc::new(Builtins::new(&context));
+        let counters = (options.faults == Faults::Name).then(|| Counters::new(&context));
+        let builtins = Arc::new(Builtins::new(&context, counters.transpose()?));
         Ok(Self { context, info, options, allocator, builtins })
-    }
-
-    /// The oldest compute capability with programmatic dependent launch is 9.0.
-    fn launches_early(&self) -> bool {
-        self.info.properties["compute_capability_major"] >= 9
     }
 }
 
@@ -67,7 +64,7 @@ unsafe impl backend::Device for Device {
     }
 
     fn load(&self, image: &[u8]) -> Result<Box<dyn backend::Executable>> {
-        Ok(Box::new(Executable::load(&self.context, &self.info, self.launches_early(), image)?))
+        Ok(Box::new(Executable::load(&self.context, &self.info, image)?))
     }
 
     fn prepare(&self, commands: &CommandList) -> Result<Box<dyn Any + Send + Sync>> {
@@ -105,6 +102,7 @@ pub(crate) struct Options {
     mode: Mode,
     lanes: usize,
     pools: bool,
+    faults: Faults,
 }
 
 #[derive(Clone, Copy)]
@@ -115,7 +113,7 @@ enum Mode {
 }
 
 impl Options {
-    pub(crate) const KEYS: &[&str] = &["mode", "lanes"];
+    pub(crate) const KEYS: &[&str] = &["mode", "lanes", "stack_size", "heap_size", "faults"];
 
     pub(crate) fn parse(uri: &Uri<'_>) -> Result<Self> {
         let modes = [("auto", Mode::Auto), ("graph", Mode::Graph), ("stream", Mode::Stream)];
@@ -125,6 +123,7 @@ impl Options {
             OutOfRange,
             "lanes={lanes} is not from 1 to {MAX_LANES}"
         );
-        Ok(Self { mode: uri.choice("mode", &modes)?, lanes, pools: uri.pools()? })
+        let faults = uri.choice("faults", &[("fast", Faults::Fast), ("name", Faults::Name)])?;
+        Ok(Self { mode: uri.choice("mode", &modes)?, lanes, pools: uri.pools()?, faults })
     }
 }

@@ -9,6 +9,8 @@ use hal_core::{DeviceInfo, Result, error};
 
 use crate::device::{Device, Options};
 use crate::driver::{Context, call, get};
+use crate::kernel::PORTABLE_CLUSTER;
+use crate::limits;
 
 /// With no table of the caller's, it loads the installed library.
 pub(crate) struct Driver(pub(crate) Option<Arc<Api>>);
@@ -63,7 +65,9 @@ impl backend::Driver for Driver {
             ));
         };
         let (device, info) = devices.swap_remove(index);
-        Ok(Box::new(Device::new(Context::retain(api, device)?, info, options)?))
+        let context = Context::retain(api, device)?;
+        limits::raise(&context, uri)?;
+        Ok(Box::new(Device::new(context, info, options)?))
     }
 }
 
@@ -100,6 +104,11 @@ fn describe(api: &Api, ordinal: i32, device: CUdevice) -> Result<(CUdevice, Devi
     info.compute_units = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
     info.formats = ["cuda-nvptx-fb", "PTXE", "ptx", "cubin", "fatbin"].map(String::from).into();
 
+    let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    info.features.early_launch = major >= 9;
+    info.features.cooperative_launch =
+        attribute(Attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0;
+
     let limits = &mut info.limits;
     limits.grid = axes(
         Attribute::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X,
@@ -114,9 +123,13 @@ fn describe(api: &Api, ordinal: i32, device: CUdevice) -> Result<(CUdevice, Devi
     limits.workgroup_threads = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
     limits.shared_memory =
         attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
-    // Eight is the size that every GPU with clusters supports.
-    limits.cluster_workgroups =
-        if attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH)? == 0 { 1 } else { 8 };
+    // No attribute gives the largest cluster. Whether one kernel's fits is asked when it has one.
+    let has_clusters = attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH)? != 0;
+    limits.cluster_workgroups = match major {
+        _ if !has_clusters => 1,
+        9 | 10 => 2 * PORTABLE_CLUSTER,
+        _ => PORTABLE_CLUSTER,
+    };
 
     info.properties.insert("driver_version".into(), i64::from(version));
     for (key, which) in [

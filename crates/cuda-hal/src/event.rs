@@ -90,7 +90,9 @@ impl backend::Event for Event {
             if code == CUresult::CUDA_ERROR_NOT_READY {
                 return Poll::Pending;
             }
-            context.check("cuEventQuery", code).map_err(lost)?;
+            context
+                .check("cuEventQuery", code)
+                .map_err(|error| context.witness().explain(lost(error)))?;
             self.position.mark_passed();
         }
         self.waited.iter().for_each(Position::mark_passed);
@@ -100,9 +102,7 @@ impl backend::Event for Event {
 
 /// A query fails only with the error that killed the context, whatever its code.
 fn lost(error: Error) -> Error {
-    error
-        .with_kind(ErrorKind::DeviceLost)
-        .context("the GPU faulted, and is unusable until the process restarts")
+    error.with_kind(ErrorKind::DeviceLost)
 }
 
 impl Drop for Event {

@@ -1,34 +1,27 @@
-//! Modules and their kernels.
+//! Loaded modules, and the functions and globals in them.
 
 use std::ffi::{CStr, CString, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use cuda_driver_sys::{
-    CUfunction, CUfunction_attribute as Attribute, CUjit_option, CUmodule, CUresult,
-};
+use cuda_driver_sys::{CUfunction, CUjit_option, CUmodule, CUresult};
 use hal_core::{DeviceInfo, Error, ErrorKind, KernelInfo, Param, Result, backend, error};
 
-use crate::driver::{Context, Owned, call, get};
-use crate::image::{self, Format, Image};
+use crate::driver::{Context, Owned, get};
+use crate::image::{self, Export, Format, Image};
+use crate::kernel::{Gpu, Kernel};
 use crate::memory::Memory;
 
 pub(crate) struct Executable {
     modules: Vec<Arc<Module>>,
     kernels: Vec<KernelInfo>,
-    /// Each kernel's module and its name there.
-    symbols: Vec<(usize, CString)>,
-    shared_memory_limit: u32,
-    launches_early: bool,
+    /// Where each of `kernels` is.
+    exports: Vec<Export>,
+    gpu: Gpu,
 }
 
 impl Executable {
-    pub(crate) fn load(
-        context: &Context,
-        device: &DeviceInfo,
-        launches_early: bool,
-        bytes: &[u8],
-    ) -> Result<Self> {
+    pub(crate) fn load(context: &Context, device: &DeviceInfo, bytes: &[u8]) -> Result<Self> {
         let image = Image::parse(bytes)?;
         let modules = image.modules.iter().map(|module| {
             // SAFETY: the parser terminates PTX, and checks that a binary lies within its bytes.
@@ -48,19 +41,23 @@ impl Executable {
         Ok(Self {
             kernels: kernels.collect(),
             modules,
-            symbols: image
-                .exports
-                .into_iter()
-                .map(|export| (export.module, export.symbol))
-                .collect(),
-            shared_memory_limit: device.limits.shared_memory,
-            launches_early,
+            exports: image.exports,
+            gpu: Gpu::of(device),
         })
     }
 }
 
 /// Adds what the image was built for and what is here, since a mismatch is the usual cause.
 fn explain(error: Error, image: &Image, device: &DeviceInfo) -> Error {
+    // A file for another GPU or driver is that first, whatever it calls.
+    let is_unlinked = image.modules.iter().any(|module| module.calls_device_runtime)
+        && !matches!(error.kind(), ErrorKind::Incompatible | ErrorKind::DeviceLost);
+    if is_unlinked {
+        return error.context(
+            "it calls CUDA's device runtime, which must be linked in first: \
+             `nvcc -arch=native -rdc=true -dlink -cubin SOURCE -lcudadevrt`",
+        );
+    }
     let [major, minor, driver] =
         ["compute_capability_major", "compute_capability_minor", "driver_version"]
             .map(|key| device.properties[key]);
@@ -80,26 +77,8 @@ impl backend::Executable for Executable {
     }
 
     fn kernel(&self, index: usize) -> Result<Box<dyn backend::Kernel>> {
-        let (module, symbol) = &self.symbols[index];
-        let function = self.modules[*module].function(symbol)?;
-        let (context, raw) = (function.module.0.context(), function.raw);
-        // SAFETY: the function is live, and these calls touch only its attributes.
-        let (max_threads, max_shared_memory) = context.with(|| unsafe {
-            let attribute =
-                |which| get!(context.api(), cuFuncGetAttribute(which, raw)).map(i32::cast_unsigned);
-            let fixed = attribute(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
-            // Opting in to all of it is free: occupancy follows what each launch asks for.
-            let dynamic = self.shared_memory_limit.saturating_sub(fixed);
-            let which = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            call!(context.api(), cuFuncSetAttribute(raw, which, dynamic.cast_signed()))?;
-            Ok((attribute(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?, dynamic))
-        })?;
-        Ok(Box::new(Kernel {
-            function,
-            launches_early: self.launches_early,
-            max_threads,
-            max_shared_memory,
-        }))
+        let Export { module, symbol, needs, .. } = &self.exports[index];
+        Ok(Box::new(Kernel::new(self.modules[*module].function(symbol)?, *needs, self.gpu)?))
     }
 
     fn global(&self, name: &str) -> Result<(Box<dyn backend::Memory>, usize)> {
@@ -122,24 +101,6 @@ impl backend::Executable for Executable {
             }
         }
         Err(missing())
-    }
-}
-
-pub(crate) struct Kernel {
-    pub(crate) function: Function,
-    /// Whether the GPU has programmatic dependent launch.
-    pub(crate) launches_early: bool,
-    max_threads: u32,
-    max_shared_memory: u32,
-}
-
-impl backend::Kernel for Kernel {
-    fn max_workgroup_threads(&self) -> u32 {
-        self.max_threads
-    }
-
-    fn max_shared_memory(&self) -> u32 {
-        self.max_shared_memory
     }
 }
 
@@ -192,9 +153,13 @@ pub(crate) struct Function {
 }
 
 impl Function {
+    pub(crate) fn context(&self) -> &Context {
+        self.module.0.context()
+    }
+
     /// The parameters, if the driver can tell, as it can from CUDA 12.4 on.
     fn params(&self) -> Option<Vec<Param>> {
-        let ask = self.module.0.context().api().cuFuncGetParamInfo?;
+        let ask = self.context().api().cuFuncGetParamInfo?;
         let (mut params, mut offset, mut size) = (Vec::new(), 0, 0);
         loop {
             // SAFETY: the function is live, and the call only writes its results.

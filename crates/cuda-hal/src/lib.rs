@@ -26,6 +26,11 @@
 //! |---|---|---|---|
 //! | `mode` | `auto`, `graph`, `stream` | `auto` | how command buffers run |
 //! | `lanes` | 1 to 8 | 4 | streams per queue over which independent commands spread, outside graphs |
+//! | `stack_size` | bytes | the driver's, 1 KiB | each thread's stack, for kernels that recurse |
+//! | `heap_size` | bytes | the driver's, 8 MiB | the heap of kernels that call `malloc` |
+//! | `faults` | `fast`, `name` | `fast` | with `name`, a fault's error says which kernel or native operation was running, at the cost of two tiny kernels around each |
+//!
+//! The stack and the heap belong to the whole process, so opening a device only ever raises them.
 //!
 //! With `auto`, a reusable command buffer of two or more commands becomes a graph, built at its
 //! first submission to each queue; a new binding table re-points only the nodes whose addresses
@@ -51,8 +56,11 @@ mod discovery;
 mod driver;
 mod event;
 mod executable;
+mod fault;
 mod generated;
 mod graph;
+mod kernel;
+mod limits;
 mod lower;
 mod memory;
 mod native;
@@ -61,6 +69,7 @@ mod stream;
 pub use cuda_driver_sys as sys;
 pub use driver::Context;
 use hal_core::{Device, Driver, Result, backend};
+pub use kernel::raw_function;
 pub use native::{NativeCall, NativeOp, RecordNative};
 
 /// Opens the GPU at `uri`, such as `cuda` or `cuda://1?mode=stream`.

@@ -11,25 +11,28 @@ use hal_core::backend::{Argument, Command, Dispatch, Region};
 use hal_core::{Error, Result, error};
 
 use crate::builtins::Builtins;
-use crate::executable::Kernel;
+use crate::fault::{Marker, Markers};
+use crate::kernel::{Kernel, cluster_attribute};
 
 /// One launch, whose argument pointers are valid for `'a`. The driver copies what they point to.
 pub(crate) struct Launch<'a> {
     pub(crate) params: CUDA_KERNEL_NODE_PARAMS,
-    pub(crate) cluster_size: Option<[u32; 3]>,
+    cluster_size: Option<[u32; 3]>,
+    cooperative: bool,
     /// Whether it may start before the kernel before it ends.
     pub(crate) early: bool,
     arguments: PhantomData<&'a ()>,
 }
 
 impl Launch<'_> {
-    pub(crate) fn cluster_attribute(&self) -> Option<CUlaunchAttribute> {
-        let [x, y, z] = self.cluster_size?;
-        let mut attribute = attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
-        attribute.value.clusterDim.x = x;
-        attribute.value.clusterDim.y = y;
-        attribute.value.clusterDim.z = z;
-        Some(attribute)
+    /// Those that a stream's launch and a graph's node both take.
+    pub(crate) fn attributes(&self) -> impl Iterator<Item = CUlaunchAttribute> {
+        let cooperative = self.cooperative.then(|| {
+            let mut attribute = attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE);
+            attribute.value.cooperative = 1;
+            attribute
+        });
+        self.cluster_size.map(cluster_attribute).into_iter().chain(cooperative)
     }
 }
 
@@ -71,13 +74,24 @@ impl Lowering {
         [params.blockDimX, params.blockDimY, params.blockDimZ] = dispatch.launch.workgroup_size;
         params.sharedMemBytes = dispatch.launch.shared_memory;
         launch.cluster_size = dispatch.launch.cluster_size;
-        launch.early = dispatch.launch.early && kernel.launches_early;
+        launch.cooperative = dispatch.launch.cooperative;
+        launch.early = kernel.is_early(dispatch.launch);
+        kernel.note_launch(dispatch);
         Ok(launch)
     }
 
     pub(crate) fn timestamp(&mut self, target: Region, table: &[u64]) -> Result<Launch<'_>> {
         let target = Value::Word(target.resolve(table).address);
         Ok(self.single_thread(self.builtins.timestamp()?, [target].into_iter()))
+    }
+
+    /// What to launch before and after `command`, if faults are to name it.
+    pub(crate) fn markers(&self, command: &Command<'_>) -> Option<Markers> {
+        self.builtins.counters.as_ref()?.markers(command)
+    }
+
+    pub(crate) fn marker(&mut self, marker: Marker) -> Launch<'_> {
+        self.single_thread(marker.function, [Value::Word(marker.word)].into_iter())
     }
 
     fn single_thread<'a>(
@@ -105,7 +119,13 @@ impl Lowering {
             kernelParams: self.pointers.as_mut_ptr(),
             ..Default::default()
         };
-        Launch { params, cluster_size: None, early: false, arguments: PhantomData }
+        Launch {
+            params,
+            cluster_size: None,
+            cooperative: false,
+            early: false,
+            arguments: PhantomData,
+        }
     }
 }
 

@@ -8,6 +8,7 @@ mod gpu {
     pub(crate) mod faults;
     pub(crate) mod features;
     pub(crate) mod interop;
+    pub(crate) mod launches;
     pub(crate) mod native;
     pub(crate) mod support;
 }
@@ -15,13 +16,20 @@ mod gpu {
 use std::process::{Command, ExitCode};
 
 use gpu::support::{Need, Test, open};
-use gpu::{compilers, faults, features, interop, native};
+use gpu::{compilers, faults, features, interop, launches, native};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
     let alone = arguments.exact;
-    let tests = [compilers::TESTS, features::TESTS, interop::TESTS, native::TESTS, faults::TESTS];
+    let tests = [
+        compilers::TESTS,
+        features::TESTS,
+        interop::TESTS,
+        launches::TESTS,
+        native::TESTS,
+        faults::TESTS,
+    ];
     let trials = tests.concat().into_iter().map(|test| {
         Trial::ignorable_test(test.name, move || match unmet(test.need) {
             Some(reason) => Ok(Completion::ignored_with(reason)),

@@ -56,4 +56,6 @@ pub struct Limits {
 pub struct Features {
     /// [`Kernel::with_early_launch`](crate::Kernel::with_early_launch) has an effect.
     pub early_launch: bool,
+    /// It has [`Kernel::with_cooperative_launch`](crate::Kernel::with_cooperative_launch).
+    pub cooperative_launch: bool,
 }

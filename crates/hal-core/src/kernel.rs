@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::backend::{self, Launch};
 use crate::executable::Loaded;
-use crate::{Device, KernelInfo, Limits, Result, ensure};
+use crate::{Device, DeviceInfo, KernelInfo, Limits, Result, ensure};
 
 /// An entry point of an [`Executable`](crate::Executable), with the shape of its workgroups.
 ///
@@ -24,7 +24,20 @@ pub(crate) struct Configured {
     // Copies, so that recording a dispatch calls into no backend.
     pub(crate) info: KernelInfo,
     max_grid: [u32; 3],
+    /// The most workgroups in a cooperative grid, or why no dispatch can be recorded. That is told
+    /// only then, since a kernel is configured one method at a time.
+    max_workgroups: Result<Option<u32>>,
     _executable: Arc<Loaded>,
+}
+
+/// How many of a kernel's workgroups the device runs at once, from [`Kernel::occupancy`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Occupancy {
+    /// On one of its [compute units](crate::DeviceInfo::compute_units).
+    pub workgroups_per_unit: u32,
+    /// On all of them, in whole clusters. This is the largest cooperative grid.
+    pub workgroups: u32,
 }
 
 /// A size along up to three axes: `n`, `[x, y]` or `[x, y, z]`. The other axes are 1.
@@ -58,10 +71,16 @@ const AXES: [char; 3] = ['x', 'y', 'z'];
 
 impl Kernel {
     pub(crate) fn new(device: &Device, executable: &Arc<Loaded>, index: usize) -> Result<Self> {
-        let backend = executable.backend.kernel(index)?.into();
-        let (info, _executable) = (executable.backend.kernels()[index].clone(), executable.clone());
-        let (launch, max_grid) = (declared(&info), device.info().limits.grid);
-        Self::checked(device, Configured { backend, launch, info, max_grid, _executable })
+        let info = &executable.backend.kernels()[index];
+        let configured = Configured {
+            backend: executable.backend.kernel(index)?.into(),
+            launch: declared(info),
+            info: info.clone(),
+            max_grid: device.info().limits.grid,
+            max_workgroups: Ok(None),
+            _executable: executable.clone(),
+        };
+        Self::checked(device, configured)
     }
 
     /// The kernel as its executable declares it.
@@ -81,11 +100,17 @@ impl Kernel {
     }
 
     /// This kernel with `bytes` of dynamic shared memory per workgroup.
+    ///
+    /// A CUDA kernel that declares some and is given none is refused as it is recorded, if its PTX
+    /// shows that every launch uses it. Any other runs, and is named in the error should it fault.
     pub fn with_shared_memory(&self, bytes: u32) -> Result<Self> {
         self.with(|launch| launch.shared_memory = bytes)
     }
 
     /// This kernel with its workgroups gathered in clusters of `size`.
+    ///
+    /// On CUDA, a cluster of more than eight must also fit beside the kernel's registers and shared
+    /// memory. One that does not is refused as it is recorded.
     pub fn with_cluster_size(&self, size: impl Dimensions) -> Result<Self> {
         self.with(|launch| launch.cluster_size = Some(size.xyz()))
     }
@@ -99,28 +124,117 @@ impl Kernel {
         self.with(|launch| launch.early = true)
     }
 
+    /// This kernel with all workgroups of a dispatch running at once, so that they may wait for
+    /// each other, as CUDA's `this_grid().sync()` does.
+    ///
+    /// A grid larger than its [occupancy](Self::occupancy) is refused as it is recorded.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// use std::sync::atomic::Ordering::SeqCst;
+    ///
+    /// let device = cpu_hal::open("cpu?threads=3")?;
+    /// let meet = cpu_hal::kernel(&device, "meet", |group| {
+    ///     let arrived = &group.atomics(0)?[0];
+    ///     arrived.fetch_add(1, SeqCst);
+    ///     while arrived.load(SeqCst) < group.grid()[0] {
+    ///         std::thread::yield_now();
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// let meet = meet.with_cooperative_launch()?;
+    /// let grid = meet.occupancy()?.workgroups;
+    ///
+    /// let arrived = device.upload(&[0u32])?;
+    /// // SAFETY: the workgroups touch one word, atomically.
+    /// unsafe { device.queue(0).dispatch(&meet, grid, hal_core::args![arrived]) }.send()?.wait()?;
+    /// assert_eq!(arrived.download::<u32>()?, [3]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` if the device has no cooperative launch.
+    #[doc(alias = "cuLaunchCooperativeKernel")]
+    pub fn with_cooperative_launch(&self) -> Result<Self> {
+        ensure!(
+            self.device.info().features.cooperative_launch,
+            Unsupported,
+            "kernel {:?}: this device has no cooperative launch",
+            self.info().name
+        );
+        self.with(|launch| launch.cooperative = true)
+    }
+
+    /// How many workgroups of this size, shared memory and cluster size run at once.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the kernel has no workgroup size yet, and `Unsupported` if the backend
+    /// cannot tell.
+    #[doc(alias = "cuOccupancyMaxActiveBlocksPerMultiprocessor")]
+    #[doc(alias = "cuOccupancyMaxActiveClusters")]
+    pub fn occupancy(&self) -> Result<Occupancy> {
+        let Configured { backend, launch, info, .. } = &*self.configured;
+        let occupancy = check_has_workgroup_size(launch)
+            .and_then(|()| backend.occupancy(self.device.info(), launch));
+        occupancy.map_err(|error| error.context(format_args!("kernel {:?}", info.name)))
+    }
+
+    /// The threads per workgroup with which the most threads run at once, given the kernel's
+    /// registers and its present shared memory. For one that has a required size, that size.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` if the backend cannot tell.
+    #[doc(alias = "cuOccupancyMaxPotentialBlockSize")]
+    pub fn best_workgroup_threads(&self) -> Result<u32> {
+        let Configured { backend, launch, info, .. } = &*self.configured;
+        match info.workgroup_size {
+            Some(required) => Ok(required.into_iter().product()),
+            None => backend.best_workgroup_threads(launch.shared_memory),
+        }
+    }
+
     fn with(&self, change: impl FnOnce(&mut Launch)) -> Result<Self> {
         let mut configured = Configured::clone(&self.configured);
         change(&mut configured.launch);
         Self::checked(&self.device, configured)
     }
 
-    fn checked(device: &Device, configured: Configured) -> Result<Self> {
-        let (mut limits, kernel) = (device.info().limits, &configured.backend);
-        limits.workgroup_threads = limits.workgroup_threads.min(kernel.max_workgroup_threads());
-        limits.shared_memory = limits.shared_memory.min(kernel.max_shared_memory());
-        check_launch(&configured.info.name, &configured.launch, &limits)?;
+    fn checked(device: &Device, mut configured: Configured) -> Result<Self> {
+        let Configured { backend, launch, info, .. } = &configured;
+        let mut limits = device.info().limits;
+        limits.workgroup_threads = limits.workgroup_threads.min(backend.max_workgroup_threads());
+        limits.shared_memory = limits.shared_memory.min(backend.max_shared_memory());
+        check_launch(&info.name, launch, &limits)?;
+        configured.max_workgroups = max_workgroups(device.info(), &**backend, launch);
         Ok(Self { configured: Arc::new(configured), device: device.clone() })
     }
 
+    /// Refuses a kernel that no grid can be dispatched with.
     pub(crate) fn check_workgroup_size(&self) -> Result<()> {
-        ensure!(
-            self.configured.launch.workgroup_size != UNSET,
-            InvalidArgument,
-            "it declares no workgroup size; give one with `Kernel::with_workgroup_size`"
-        );
-        Ok(())
+        self.configured.max_workgroups.clone().map(drop)
     }
+}
+
+fn max_workgroups(
+    device: &DeviceInfo,
+    backend: &dyn backend::Kernel,
+    launch: &Launch,
+) -> Result<Option<u32>> {
+    check_has_workgroup_size(launch)?;
+    backend.check(launch)?;
+    launch.cooperative.then(|| Ok(backend.occupancy(device, launch)?.workgroups)).transpose()
+}
+
+fn check_has_workgroup_size(launch: &Launch) -> Result<()> {
+    ensure!(
+        launch.workgroup_size != UNSET,
+        InvalidArgument,
+        "it declares no workgroup size; give one with `Kernel::with_workgroup_size`"
+    );
+    Ok(())
 }
 
 impl Configured {
@@ -129,6 +243,11 @@ impl Configured {
             return Ok(());
         }
         check_axes("grid", grid, self.max_grid)?;
+        if let Ok(Some(resident)) = self.max_workgroups {
+            check_volume("grid", grid, resident).map_err(|error| {
+                error.context("a cooperative grid must all run at once (see `Kernel::occupancy`)")
+            })?;
+        }
         if let Some(cluster) = self.launch.cluster_size {
             let divides = (0..3).all(|axis| grid[axis].is_multiple_of(cluster[axis]));
             ensure!(
@@ -152,6 +271,7 @@ fn declared(kernel: &KernelInfo) -> Launch {
         shared_memory: kernel.shared_memory,
         cluster_size: kernel.cluster_size,
         early: false,
+        cooperative: false,
     }
 }
 

@@ -64,7 +64,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use executable::Executable;
 pub use info::{DeviceInfo, Features, Limits};
 pub use ir::Order;
-pub use kernel::{Dimensions, Kernel};
+pub use kernel::{Dimensions, Kernel, Occupancy};
 pub use layout::{KernelInfo, Param, SourceLocation};
 pub use memory::{Buffer, Mapping, MemoryKind, MemoryStats};
 pub use queue::{Queue, Submission};

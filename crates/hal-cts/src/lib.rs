@@ -25,6 +25,7 @@
 //! | `delay(const u32 *a, u32 *b, u32 micros)` | waits `micros` µs, then `b[0] = a[0]` |
 //! | `widen(u8 a, u64 *out, u16 b, u64 c, struct { u32 d, e, f; }, f64 g)` | `out[0..7] = a, b, c, d, e, f, bits(g)` |
 //! | `reverse(u32 *data, u32 n)` | reverses `data[0..n]` through `4n` bytes of dynamic shared memory |
+//! | `meet(u32 *data, u32 *arrived)` | reads `data[(x + 1) % X]`, adds 1 to `*arrived`, waits until that is `X`, and stores what it read in `data[x]` |
 //! | `bump(u32 by)` | adds `by` to the executable's global `u32 counter` |
 //!
 //! # Environment

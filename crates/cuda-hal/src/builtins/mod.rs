@@ -1,4 +1,4 @@
-//! The backend's own kernel, which is compiled when a command buffer first needs it.
+//! The backend's own kernels, which are compiled only if they are needed.
 
 use std::sync::{Arc, OnceLock};
 
@@ -7,15 +7,18 @@ use hal_core::Result;
 
 use crate::driver::Context;
 use crate::executable::{Function, Module};
+use crate::fault::Counters;
 
 pub(crate) struct Builtins {
     context: Context,
     timestamp: OnceLock<Function>,
+    /// Only under `faults=name`.
+    pub(crate) counters: Option<Arc<Counters>>,
 }
 
 impl Builtins {
-    pub(crate) fn new(context: &Context) -> Self {
-        Self { context: context.clone(), timestamp: OnceLock::new() }
+    pub(crate) fn new(context: &Context, counters: Option<Arc<Counters>>) -> Self {
+        Self { context: context.clone(), timestamp: OnceLock::new(), counters }
     }
 
     pub(crate) fn timestamp(&self) -> Result<CUfunction> {

@@ -8,6 +8,7 @@ use hal_core::{Result, backend, error};
 
 use super::releases::Releases;
 use super::{call, check, get};
+use crate::fault::Witness;
 
 /// The CUDA context under a device: its GPU's primary context, which other libraries share.
 #[derive(Clone)]
@@ -18,6 +19,7 @@ struct Retained {
     device: CUdevice,
     raw: CUcontext,
     releases: Releases,
+    witness: Witness,
 }
 
 // SAFETY: a context may be current on any number of threads at once.
@@ -36,7 +38,13 @@ impl Context {
     pub(crate) fn retain(api: Arc<Api>, device: CUdevice) -> Result<Self> {
         // SAFETY: the driver checks `device`.
         let raw = unsafe { get!(&api, cuDevicePrimaryCtxRetain(device)) }?;
-        Ok(Self(Arc::new(Retained { api, device, raw, releases: Releases::default() })))
+        Ok(Self(Arc::new(Retained {
+            api,
+            device,
+            raw,
+            releases: Releases::default(),
+            witness: Witness::default(),
+        })))
     }
 
     /// The driver's handle, which is valid while this lives.
@@ -53,6 +61,10 @@ impl Context {
         &self.0.releases
     }
 
+    pub(crate) fn witness(&self) -> &Witness {
+        &self.0.witness
+    }
+
     /// Turns the `code` that `operation` returned into a result.
     pub fn check(&self, operation: &'static str, code: CUresult) -> Result<()> {
         check(self.api(), operation, code)
@@ -61,7 +73,7 @@ impl Context {
     /// Runs `function` with this context current, and then restores the caller's.
     pub fn with<T>(&self, function: impl FnOnce() -> Result<T>) -> Result<T> {
         let _current = self.enter()?;
-        self.beside_captures(function)
+        self.beside_captures(function).map_err(|error| self.witness().explain(error))
     }
 
     /// Runs a destructor, come what may. An error means a dead context, which has freed everything.

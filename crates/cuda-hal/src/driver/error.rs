@@ -35,6 +35,7 @@ fn kind(code: CUresult) -> ErrorKind {
         | CUresult::CUDA_ERROR_INVALID_PTX
         | CUresult::CUDA_ERROR_INVALID_SOURCE
         | CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE => ErrorKind::InvalidArgument,
+        CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE => ErrorKind::OutOfRange,
         CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU | CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
             ErrorKind::Incompatible
         }

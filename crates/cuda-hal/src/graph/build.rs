@@ -91,12 +91,35 @@ impl Builder<'_> {
             let follows_kernel = matches!(dependencies, &[only] if is_kernel(only));
             let first = self.exits.len();
             nodes.push(
-                self.add(&command, &after, follows_kernel)
+                self.add_marked(&command, &after, follows_kernel)
                     .map_err(|error| lower::blame(&command, error))?,
             );
             exits.push(first..self.exits.len());
         }
         Ok(nodes)
+    }
+
+    /// Like [`add`](Self::add), with markers around the command if faults are to name it.
+    fn add_marked(
+        &mut self,
+        command: &Command<'_>,
+        after: &[CUgraphNode],
+        follows_kernel: bool,
+    ) -> Result<Option<CUgraphNode>> {
+        let Some(markers) = self.lowering.markers(command) else {
+            return self.add(command, after, follows_kernel);
+        };
+        // SAFETY: see `Builder`.
+        let enter =
+            unsafe { Params::Kernel(self.lowering.marker(markers.enter)).add(&self.graph, after) }?;
+        let first = self.exits.len();
+        let node = self.add(command, &[enter], false)?;
+        let ends = self.exits.split_off(first);
+        // SAFETY: see `Builder`.
+        let leave =
+            unsafe { Params::Kernel(self.lowering.marker(markers.leave)).add(&self.graph, &ends) }?;
+        self.exits.push(leave);
+        Ok(node)
     }
 
     /// Returns the node to re-point, if the command has one.

@@ -69,10 +69,10 @@ impl<'a> Params<'a> {
                 Self::Kernel(launch) => {
                     let node =
                         get!(api, cuGraphAddKernelNode(graph, nodes, count, &launch.params))?;
-                    if let Some(cluster) = launch.cluster_attribute() {
+                    for attribute in launch.attributes() {
                         call!(
                             api,
-                            cuGraphKernelNodeSetAttribute(node, cluster.id, &cluster.value)
+                            cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value)
                         )?;
                     }
                     Ok(node)

@@ -1,23 +1,24 @@
 //! Reads a cubin: an ELF file whose `.nv.info.<kernel>` sections describe its kernels.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 
 use hal_core::{Error, Result, ensure, error};
-use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, SectionHeader64, SectionType};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym, SymbolTable};
+use object::{LittleEndian as LE, SectionIndex};
 
 use super::bytes::{first, range, record};
-use super::module::{Contents, Entry};
+use super::module::{Contents, Entry, SharedMemoryUse, is_device_runtime};
 
 const STO_CUDA_ENTRY: u8 = 0x10;
 
 const SHT_CUDA_INFO: SectionType = SectionType(0x7000_0000);
+const SHT_CUDA_SHARED: SectionType = SectionType(0x7000_000a);
 const SHT_CUDA_COMPAT: SectionType = SectionType(0x7000_0086);
 /// CUDA's own types for global, local, shared and reserved shared memory, which like `SHT_NOBITS`
 /// take no room in the file.
-const SHT_CUDA_WITHOUT_DATA: [u32; 4] = [0x7000_0007, 0x7000_0009, 0x7000_000a, 0x7000_0015];
+const SHT_CUDA_WITHOUT_DATA: [u32; 4] = [0x7000_0007, 0x7000_0009, SHT_CUDA_SHARED.0, 0x7000_0015];
 
 const EIATTR_MAX_THREADS: u8 = 0x05;
 const EIATTR_REQNTID: u8 = 0x10;
@@ -35,7 +36,8 @@ pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
     Ok(Contents {
         entries: cubin.entries()?,
         architectures: vec![cubin.architecture()?],
-        ..Contents::default()
+        ptx_version: None,
+        calls_device_runtime: cubin.calls_device_runtime(),
     })
 }
 
@@ -95,7 +97,7 @@ impl<'a> Cubin<'a> {
     /// In a table that ends in a NUL, a name that starts within it ends within it.
     fn check_names(
         &self,
-        table: object::SectionIndex,
+        table: SectionIndex,
         mut offsets: impl Iterator<Item = u32>,
     ) -> Result<()> {
         let names = self.data(self.sections.section(table).map_err(corrupt)?)?;
@@ -115,6 +117,7 @@ impl<'a> Cubin<'a> {
     fn entries(&self) -> Result<Vec<Entry>> {
         let infos = self.sections.iter().filter(|it| it.sh_type(LE) == SHT_CUDA_INFO);
         let mut info_of_code: HashMap<_, _> = infos.map(|it| (it.info_link(LE), it)).collect();
+        let with_dynamic_shared_memory = self.with_dynamic_shared_memory();
 
         let mut entries = Vec::new();
         let mut name_bytes = 0;
@@ -132,18 +135,47 @@ impl<'a> Cubin<'a> {
                 error!(InvalidArgument, "kernel {name:?} has no `.nv.info` section")
             })?;
             let entry = entry(name, self.data(info)?);
-            entries.push(entry.map_err(|error| error.context(format_args!("kernel {name:?}")))?);
+            let mut entry =
+                entry.map_err(|error| error.context(format_args!("kernel {name:?}")))?;
+            if with_dynamic_shared_memory.contains(&code) {
+                entry.needs.shared_memory = SharedMemoryUse::Possible;
+            }
+            entries.push(entry);
         }
         Ok(entries)
     }
 
-    /// The flags changed with ABI version 8, which CUDA 13 uses for every architecture.
-    fn architecture(&self) -> Result<String> {
-        let flags = self.header.e_flags(LE).0;
-        let (number, mut specific) = match self.header.e_ident.abi_version {
-            ..8 => (flags & 0xff, flags & 0x800 != 0),
-            8.. => (flags >> 8 & 0xff, flags & 0x8 != 0),
+    /// The sections of code that have a section of shared memory with no variable in it. In a file
+    /// that declares dynamic shared memory every kernel gets one, whether it uses any or not.
+    fn with_dynamic_shared_memory(&self) -> HashSet<SectionIndex> {
+        // From sm_90 on, the section starts with what the system reserves.
+        let reserved = if self.target().number >= 90 { 1024 } else { 0 };
+        let is_empty_shared = |section: &&SectionHeader64<LE>| {
+            [elf::SHT_NOBITS, SHT_CUDA_SHARED].contains(&section.sh_type(LE))
+                && section.sh_size(LE) == reserved
         };
+        self.sections.iter().filter(is_empty_shared).map(|it| it.info_link(LE)).collect()
+    }
+
+    fn calls_device_runtime(&self) -> bool {
+        let names = self.sections.section(self.symbols.string_section());
+        let names = names.ok().and_then(|section| self.data(section).ok()).unwrap_or_default();
+        let mut undefined = self.symbols.iter().filter(|symbol| symbol.is_undefined(LE));
+        // Only a name's start matters, and finding every end could take quadratic time.
+        undefined.any(|it| names.get(it.st_name(LE) as usize..).is_some_and(is_device_runtime))
+    }
+
+    /// The flags changed with ABI version 8, which CUDA 13 uses for every architecture.
+    fn target(&self) -> Target {
+        let flags = self.header.e_flags(LE).0;
+        match self.header.e_ident.abi_version {
+            ..8 => Target { number: flags & 0xff, specific: flags & 0x800 != 0 },
+            8.. => Target { number: flags >> 8 & 0xff, specific: flags & 0x8 != 0 },
+        }
+    }
+
+    fn architecture(&self) -> Result<String> {
+        let Target { number, mut specific } = self.target();
         if let Some(compat) = self.sections.iter().find(|it| it.sh_type(LE) == SHT_CUDA_COMPAT) {
             let is_set =
                 |it: &Attribute<'_>| it.id == EICOMPAT_ACCELERATOR_TARGET && it.value == [1, 0];
@@ -151,6 +183,12 @@ impl<'a> Cubin<'a> {
         }
         Ok(format!("sm_{number}{}", if specific { "a" } else { "" }))
     }
+}
+
+/// `sm_90a` is number 90, and specific to that one architecture.
+struct Target {
+    number: u32,
+    specific: bool,
 }
 
 fn corrupt(cause: impl Display) -> Error {

@@ -9,7 +9,7 @@ use hal_core::{Result, ensure, error};
 use ruzstd::decoding::StreamingDecoder;
 
 use super::bytes::{range, record};
-use super::module::{Contents, Entry};
+use super::module::{Contents, Entry, SharedMemoryUse};
 use super::{cubin, ptx};
 
 const MAGIC: u32 = 0xba55_ed50;
@@ -60,6 +60,7 @@ pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
 
         all.architectures.extend(contents.architectures);
         all.ptx_version = all.ptx_version.max(contents.ptx_version);
+        all.calls_device_runtime |= contents.calls_device_runtime;
         for entry in contents.entries {
             let position = *positions.entry(entry.symbol.clone()).or_insert(all.entries.len());
             match all.entries.get_mut(position) {
@@ -82,6 +83,11 @@ fn keep_common(known: &mut Entry, other: &Entry) {
     known.required_threads.take_if(|size| other.required_threads != Some(*size));
     known.max_threads.take_if(|size| other.max_threads != Some(*size));
     known.cluster.take_if(|size| other.cluster != Some(*size));
+    if known.needs.shared_memory != other.needs.shared_memory {
+        known.needs.shared_memory = SharedMemoryUse::Possible;
+    }
+    // Only PTX shows it, and it only ever explains a fault.
+    known.needs.grid_barrier |= other.needs.grid_barrier;
 }
 
 fn members(bytes: &[u8]) -> Result<Vec<Member<'_>>> {

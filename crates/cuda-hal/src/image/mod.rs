@@ -30,6 +30,7 @@ mod module;
 mod ptx;
 #[cfg(test)]
 mod tests;
+mod tokens;
 
 use std::collections::HashSet;
 use std::ffi::CString;
@@ -38,7 +39,7 @@ use hal_core::{KernelInfo, Param, Result, ensure, error};
 
 pub use self::format::Format;
 use self::module::Entry;
-pub(crate) use self::module::Module;
+pub(crate) use self::module::{Module, Needs, SharedMemoryUse};
 
 /// A checked executable: its code, and what it says about its kernels.
 #[derive(Debug)]
@@ -107,6 +108,7 @@ pub(crate) struct Export {
     pub(crate) symbol: CString,
     /// An IREE kernel that uses none of the parameters listed here is compiled with none.
     pub(crate) info: KernelInfo,
+    pub(crate) needs: Needs,
 }
 
 impl Export {
@@ -117,7 +119,7 @@ impl Export {
             entry.check_workgroup_size(size)?;
         }
         info.cluster_size = entry.cluster;
-        Ok(Self { module, symbol, info })
+        Ok(Self { module, symbol, info, needs: entry.needs })
     }
 }
 

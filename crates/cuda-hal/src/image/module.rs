@@ -18,6 +18,8 @@ pub(crate) struct Module {
     /// For explaining a failed load. A fatbin may load although its PTX is too new for the driver.
     pub(crate) ptx_version: Option<(u32, u32)>,
     pub(crate) architectures: Vec<String>,
+    /// Also for explaining a failed load, since the driver does provide a few of those functions.
+    pub(crate) calls_device_runtime: bool,
 }
 
 impl Module {
@@ -28,8 +30,9 @@ impl Module {
             Format::Fatbin => (bytes, fatbin::read(bytes)?),
             other => return Err(error!(InvalidArgument, "expected code, found an {other}")),
         };
-        let Contents { entries, architectures, ptx_version } = contents;
-        Ok((Self { code: Code::new(code), ptx_version, architectures }, entries))
+        let Contents { entries, architectures, ptx_version, calls_device_runtime } = contents;
+        let code = Code::new(code);
+        Ok((Self { code, ptx_version, architectures, calls_device_runtime }, entries))
     }
 }
 
@@ -66,6 +69,29 @@ pub(super) struct Contents {
     pub(super) entries: Vec<Entry>,
     pub(super) architectures: Vec<String>,
     pub(super) ptx_version: Option<(u32, u32)>,
+    pub(super) calls_device_runtime: bool,
+}
+
+/// Whether a function that the code calls but does not define is one of `libcudadevrt`'s.
+pub(super) fn is_device_runtime(function: &[u8]) -> bool {
+    function.starts_with(b"__cudaCDP") || function.starts_with(b"cuda")
+}
+
+/// What a kernel's code shows that it needs of a launch. It may need more.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Needs {
+    pub(crate) shared_memory: SharedMemoryUse,
+    pub(crate) grid_barrier: bool,
+}
+
+/// A kernel's use of dynamic shared memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum SharedMemoryUse {
+    #[default]
+    None,
+    Possible,
+    /// Every launch writes to shared memory, which is the dynamic kind unless it has some static.
+    Always,
 }
 
 /// A kernel as it was compiled.
@@ -79,6 +105,7 @@ pub(super) struct Entry {
     /// A workgroup may have any shape with no more threads than this one.
     pub(super) max_threads: Option<[u32; 3]>,
     pub(super) cluster: Option<[u32; 3]>,
+    pub(super) needs: Needs,
 }
 
 impl Entry {

@@ -1,8 +1,14 @@
 //! Reads the header and the kernel signatures of PTX. The rest is left to the driver's compiler.
 
-use hal_core::{Error, Result, ensure, error};
+use std::collections::HashSet;
 
-use super::module::{Contents, Entry};
+use hal_core::{Result, ensure, error};
+
+use super::module::{Contents, Entry, Needs, SharedMemoryUse, is_device_runtime};
+use super::tokens::{Tokens, is_word};
+
+/// The names of the `.extern .shared` arrays, which all stand for dynamic shared memory.
+type Dynamic<'a> = HashSet<&'a [u8]>;
 
 pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
     let text = text(bytes);
@@ -12,6 +18,7 @@ pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
 
     let mut tokens = Tokens::new(text);
     let mut contents = Contents::default();
+    let mut dynamic = Dynamic::new();
     while let Some(token) = tokens.next() {
         match token {
             b".version" => contents.ptx_version = Some(tokens.parse("a version", version)?),
@@ -20,8 +27,15 @@ pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
                 let bits = tokens.parse("a number", integer)?;
                 ensure!(bits == 64, Incompatible, "it is for {bits}-bit addresses, not 64");
             }
-            b".entry" => contents.entries.extend(entry(&mut tokens)?),
-            b"{" => skip_block(&mut tokens)?,
+            b".extern" if tokens.eat(b".shared") => dynamic.extend(declared_name(&mut tokens)),
+            b".extern" if tokens.eat(b".func") => {
+                if tokens.eat(b"(") {
+                    tokens.find(|token| token == b")"); // The result comes before the name.
+                }
+                contents.calls_device_runtime |= tokens.next().is_some_and(is_device_runtime);
+            }
+            b".entry" => contents.entries.extend(entry(&mut tokens, &dynamic)?),
+            b"{" => _ = block(&mut tokens, &dynamic)?,
             _ => {}
         }
     }
@@ -40,7 +54,7 @@ pub(super) fn text(bytes: &[u8]) -> &[u8] {
 }
 
 /// Reads what follows `.entry`. A declaration with no body gives `None`.
-fn entry(tokens: &mut Tokens<'_>) -> Result<Option<Entry>> {
+fn entry(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>) -> Result<Option<Entry>> {
     let symbol = tokens.parse("a kernel name", identifier)?;
     let mut param_sizes = Vec::new();
     if tokens.eat(b"(") && !tokens.eat(b")") {
@@ -60,7 +74,7 @@ fn entry(tokens: &mut Tokens<'_>) -> Result<Option<Entry>> {
             Some(b".reqnctapercluster") => entry.cluster = Some(dimensions(tokens)?),
             Some(b".pragma") => _ = tokens.find(|token| token == b";"),
             Some(b";") => return Ok(None),
-            Some(b"{") => return skip_block(tokens).map(|()| Some(entry)),
+            Some(b"{") => return Ok(Some(Entry { needs: block(tokens, dynamic)?, ..entry })),
             Some(_) => {}
             None => return Err(tokens.unexpected("a kernel's body", None)),
         }
@@ -104,18 +118,39 @@ fn dimensions(tokens: &mut Tokens<'_>) -> Result<[u32; 3]> {
     Ok(dimensions)
 }
 
-/// Skips to the brace that closes the one just read.
-fn skip_block(tokens: &mut Tokens<'_>) -> Result<()> {
+/// Reads `.align 16 .b8 name`, and returns the name.
+fn declared_name<'a>(tokens: &mut Tokens<'a>) -> Option<&'a [u8]> {
+    tokens.find(|token| !matches!(token[0], b'.' | b'0'..=b'9'))
+}
+
+/// Reads to the brace that closes the one just read, and notes what the code needs of its launch.
+fn block(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>) -> Result<Needs> {
+    let mut needs = Needs::default();
     let mut depth = 1usize;
+    // Whether every thread comes this far, and whether only some run the present instruction.
+    let mut is_reached = true;
+    let mut is_predicated = false;
     while depth > 0 {
-        match tokens.next() {
-            Some(b"{") => depth += 1,
-            Some(b"}") => depth -= 1,
-            Some(_) => {}
-            None => return Err(tokens.unexpected("`}`", None)),
+        match tokens.next().ok_or_else(|| tokens.unexpected("`}`", None))? {
+            b"{" => depth += 1,
+            b"}" => depth -= 1,
+            b"@" => is_predicated = true,
+            b";" => is_predicated = false,
+            b"bra" | b"brx" | b"call" | b"ret" | b"exit" | b"trap" => is_reached = false,
+            b"st" if is_reached && !is_predicated && tokens.eat(b".shared") => {
+                if needs.shared_memory == SharedMemoryUse::Possible {
+                    needs.shared_memory = SharedMemoryUse::Always;
+                }
+            }
+            // Where a cooperative launch leaves the address of the grid's barrier.
+            b"%envreg1" => needs.grid_barrier = true,
+            name if needs.shared_memory == SharedMemoryUse::None && dynamic.contains(name) => {
+                needs.shared_memory = SharedMemoryUse::Possible;
+            }
+            _ => {}
         }
     }
-    Ok(())
+    Ok(needs)
 }
 
 fn version(token: &str) -> Option<(u32, u32)> {
@@ -142,79 +177,4 @@ fn integer(token: &str) -> Option<u32> {
         _ => (token, 10),
     };
     u32::from_str_radix(digits, radix).ok()
-}
-
-fn is_word(byte: u8) -> bool {
-    byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'$' | b'%')
-}
-
-/// Words, directives, numbers, strings and punctuation, without comments or white space.
-#[derive(Clone)]
-struct Tokens<'a> {
-    text: &'a [u8],
-    position: usize,
-}
-
-impl<'a> Tokens<'a> {
-    fn new(text: &'a [u8]) -> Self {
-        Self { text, position: 0 }
-    }
-
-    fn next_if(&mut self, accept: impl FnOnce(&[u8]) -> bool) -> Option<&'a [u8]> {
-        let mut ahead = self.clone();
-        let token = ahead.next().filter(|token| accept(token))?;
-        *self = ahead;
-        Some(token)
-    }
-
-    fn eat(&mut self, wanted: &[u8]) -> bool {
-        self.next_if(|token| token == wanted).is_some()
-    }
-
-    fn expect(&mut self, wanted: &str) -> Result<()> {
-        self.parse(&format!("`{wanted}`"), |token| (token == wanted).then_some(()))
-    }
-
-    fn parse<T>(&mut self, what: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
-        let token = self.next();
-        let value = token.and_then(|token| parse(str::from_utf8(token).ok()?));
-        value.ok_or_else(|| self.unexpected(what, token))
-    }
-
-    fn unexpected(&self, what: &str, found: Option<&[u8]>) -> Error {
-        let line = self.text[..self.position].split(|&byte| byte == b'\n').count();
-        let found = match found {
-            Some(token) => format!("`{}`", token[..token.len().min(80)].escape_ascii()),
-            None => "the end: the text is truncated".to_owned(),
-        };
-        error!(InvalidArgument, "line {line}: expected {what}, found {found}")
-    }
-}
-
-impl<'a> Iterator for Tokens<'a> {
-    type Item = &'a [u8];
-
-    fn next(&mut self) -> Option<&'a [u8]> {
-        loop {
-            let rest = &self.text[self.position..];
-            let run = |keep: fn(u8) -> bool| 1 + rest[1..].iter().take_while(|&&b| keep(b)).count();
-            let (len, is_token) = match rest {
-                [] => return None,
-                [b'/', b'/', ..] => (run(|byte| byte != b'\n'), false),
-                [b'/', b'*', body @ ..] => (
-                    body.windows(2).position(|end| end == b"*/").map_or(rest.len(), |n| n + 4),
-                    false,
-                ),
-                [space, ..] if space.is_ascii_whitespace() => (1, false),
-                [b'"', ..] => (rest.len().min(run(|byte| !b"\"\n".contains(&byte)) + 1), true),
-                [b'0'..=b'9', ..] => (run(|byte| is_word(byte) || byte == b'.'), true),
-                [first, ..] if *first == b'.' || is_word(*first) => (run(is_word), true),
-                _ => (1, true),
-            };
-            self.position += len;
-            if is_token {
-                return Some(&rest[..len]);
-            }
-        }
-    }
 }

@@ -58,7 +58,7 @@ fn patched(name: &str, offset: usize, patch: &[u8]) -> Vec<u8> {
 #[test]
 fn a_c_signature_reads_the_same_in_every_format() {
     for (name, format, architectures, ptx_version) in [
-        ("mixed.ptx", Format::Ptx, &["compute_75"][..], Some((9, 0))),
+        ("mixed.ptx", Format::Ptx, &["compute_75"][..], Some((8, 0))),
         ("mixed.cubin", Format::Cubin, &["sm_90"], None),
         ("mixed.fatbin", Format::Fatbin, &["compute_75", "sm_90"], Some((9, 0))),
         ("mixed-lz4.fatbin", Format::Fatbin, &["compute_75", "sm_100", "sm_90"], Some((9, 0))),

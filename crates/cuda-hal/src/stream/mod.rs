@@ -115,7 +115,7 @@ impl Lanes {
             let lane = &self.0[step.lane()];
             step.waits().try_for_each(|other| lane.wait(&self.0[other]))?;
             // SAFETY: the caller keeps the commands and their memory valid.
-            unsafe { launch(&command, work.table, &lane.stream, lowering) }
+            unsafe { launch_marked(&command, work.table, &lane.stream, lowering) }
                 .map_err(|error| lower::blame(&command, error))?;
             if step.signals {
                 lane.signal()?;
@@ -136,6 +136,26 @@ impl Lane {
 
     fn wait(&self, other: &Self) -> Result<()> {
         self.stream.wait(&other.signal)
+    }
+}
+
+/// # Safety
+///
+/// As for [`launch`].
+unsafe fn launch_marked(
+    command: &Command<'_>,
+    table: &[u64],
+    stream: &Owned<CUstream>,
+    lowering: &mut Lowering,
+) -> Result<()> {
+    // SAFETY: the caller's contract is passed on, and a marker touches only its own word.
+    unsafe {
+        let Some(markers) = lowering.markers(command) else {
+            return launch(command, table, stream, lowering);
+        };
+        launch_kernel(&lowering.marker(markers.enter), stream)?;
+        let launched = launch(command, table, stream, lowering);
+        launched.and(launch_kernel(&lowering.marker(markers.leave), stream))
     }
 }
 
@@ -190,7 +210,7 @@ unsafe fn launch_kernel(launch: &Launch<'_>, stream: &Owned<CUstream>) -> Result
         attribute
     });
     let mut attributes: smallvec::SmallVec<[_; 2]> =
-        early.into_iter().chain(launch.cluster_attribute()).collect();
+        early.into_iter().chain(launch.attributes()).collect();
     let params = &launch.params;
     let config = CUlaunchConfig {
         gridDimX: params.gridDimX,

@@ -25,7 +25,7 @@ fn a_compiled_in_cluster_size_is_used(device: &Device) -> Result<()> {
 
 fn a_cluster_size_can_be_chosen(device: &Device) -> Result<()> {
     let rotate = device.load(fixture!("hopper.ptx"))?.kernel("rotate")?;
-    for size in [2, 8] {
+    for size in [2, 8, 16] {
         assert_rotates(device, &rotate.with_cluster_size([size, 1, 1])?, size as usize)?;
     }
     Ok(())

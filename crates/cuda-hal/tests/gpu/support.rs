@@ -39,7 +39,14 @@ macro_rules! fixture {
 pub(crate) use {fixture, tests};
 
 pub(crate) fn open() -> Result<Device> {
-    cuda_hal::open(&std::env::var("HAL_TEST_DEVICE").unwrap_or_else(|_| "cuda".into()))
+    open_with("")
+}
+
+/// The device under test, with more URI `options`.
+pub(crate) fn open_with(options: &str) -> Result<Device> {
+    let uri = std::env::var("HAL_TEST_DEVICE").unwrap_or_else(|_| "cuda".into());
+    let separator = if uri.contains('?') { '&' } else { '?' };
+    cuda_hal::open(&format!("{uri}{separator}{options}"))
 }
 
 /// Seeded random values.

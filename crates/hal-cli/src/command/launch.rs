@@ -35,6 +35,9 @@ pub(crate) struct Args {
     /// Dynamic shared memory per workgroup [default: what the file declares]
     #[arg(long, value_name = "BYTES")]
     shared_memory: Option<u32>,
+    /// Run all workgroups at once, for a kernel with a grid-wide barrier.
+    #[arg(long)]
+    cooperative: bool,
     /// The next argument: a buffer (@file.npy, "4xf32=1 2 3 4", 4xf32 for zeros), a scalar (i32=7)
     /// or a C struct of scalars ("{i64=1; f32=2}").
     #[arg(long = "arg", value_name = "VALUE")]
@@ -144,6 +147,9 @@ fn configure(args: &Args, executable: &Executable) -> Result<Kernel> {
     }
     if let Some(bytes) = args.shared_memory {
         kernel = kernel.with_shared_memory(bytes)?;
+    }
+    if args.cooperative {
+        kernel = kernel.with_cooperative_launch()?;
     }
     Ok(kernel)
 }

@@ -21,7 +21,7 @@ pub use uri::Uri;
 
 pub use crate::ir::{Argument, Command, CommandList, Dispatch, Extent, Launch, Native, Region};
 pub use crate::record::record_native;
-use crate::{DeviceInfo, KernelInfo, MemoryKind, Result, error};
+use crate::{DeviceInfo, KernelInfo, MemoryKind, Occupancy, Result, error};
 
 /// Lists and opens one kind of device.
 pub trait Driver: Send + Sync {
@@ -179,6 +179,23 @@ pub trait Kernel: Any + Send + Sync {
     fn max_shared_memory(&self) -> u32 {
         u32::MAX
     }
+
+    /// Refuses a shape that is within every limit, but that the kernel cannot run with. hal-core
+    /// asks once for each shape, and reports the error when a dispatch is recorded.
+    fn check(&self, _launch: &Launch) -> Result<()> {
+        Ok(())
+    }
+
+    /// How many workgroups of this shape run at once on `device`, which is the kernel's. A backend
+    /// that declares [`cooperative_launch`](crate::Features::cooperative_launch) must answer.
+    fn occupancy(&self, _device: &DeviceInfo, _launch: &Launch) -> Result<Occupancy> {
+        Err(error!(Unsupported, "this device has no occupancy queries"))
+    }
+
+    /// See [`Kernel::best_workgroup_threads`](crate::Kernel::best_workgroup_threads).
+    fn best_workgroup_threads(&self, _shared_memory: u32) -> Result<u32> {
+        Err(error!(Unsupported, "this device has no occupancy queries"))
+    }
 }
 
 /// One rank's end of a group that runs collectives.
@@ -236,4 +253,9 @@ pub fn new_channel(device: &crate::Device, channel: Arc<dyn Channel>) -> crate::
 /// The backend's own object behind `device`, if it is a `T`.
 pub fn downcast_device<T: Device>(device: &crate::Device) -> Option<&T> {
     (device.backend() as &dyn Any).downcast_ref()
+}
+
+/// The backend's own object behind `kernel`, if it is a `T`.
+pub fn downcast_kernel<T: Kernel>(kernel: &crate::Kernel) -> Option<&T> {
+    (&*kernel.configured.backend as &dyn Any).downcast_ref()
 }

@@ -119,6 +119,8 @@ pub struct Launch {
     pub cluster_size: Option<[u32; 3]>,
     /// See [`Kernel::with_early_launch`](crate::Kernel::with_early_launch). It may be ignored.
     pub early: bool,
+    /// Whether all workgroups must run at once. The grid is then within the kernel's occupancy.
+    pub cooperative: bool,
 }
 
 /// An operation recorded by [`record_native`](crate::backend::record_native) or lowered by a

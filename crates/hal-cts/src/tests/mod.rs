@@ -25,6 +25,7 @@ macro_rules! tests {
 
 mod alloca;
 mod collective;
+mod cooperative;
 mod differential;
 mod dispatch;
 mod driver;
@@ -51,6 +52,7 @@ pub(crate) const TOPICS: &[(&str, &[Test])] = &[
     ("dispatch", dispatch::TESTS),
     ("order", order::TESTS),
     ("indirect", indirect::TESTS),
+    ("cooperative", cooperative::TESTS),
     ("submission", submission::TESTS),
     ("host", host::TESTS),
     ("alloca", alloca::TESTS),
