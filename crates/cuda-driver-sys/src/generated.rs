@@ -40,6 +40,12 @@ pub struct Api {
         attrib: CUdevice_attribute,
         dev: CUdevice,
     ) -> CUresult,
+    /// `cuDeviceCanAccessPeer`
+    pub cuDeviceCanAccessPeer: unsafe extern "C" fn(
+        canAccessPeer: *mut ::core::ffi::c_int,
+        dev: CUdevice,
+        peerDev: CUdevice,
+    ) -> CUresult,
     /// `cuDevicePrimaryCtxRetain`
     pub cuDevicePrimaryCtxRetain:
         unsafe extern "C" fn(pctx: *mut CUcontext, dev: CUdevice) -> CUresult,
@@ -53,6 +59,16 @@ pub struct Api {
     pub cuCtxPushCurrent: unsafe extern "C" fn(ctx: CUcontext) -> CUresult,
     /// `cuCtxPopCurrent_v2`
     pub cuCtxPopCurrent: unsafe extern "C" fn(pctx: *mut CUcontext) -> CUresult,
+    /// `cuCtxSynchronize`
+    pub cuCtxSynchronize: unsafe extern "C" fn() -> CUresult,
+    /// `cuCtxGetStreamPriorityRange`
+    pub cuCtxGetStreamPriorityRange: unsafe extern "C" fn(
+        leastPriority: *mut ::core::ffi::c_int,
+        greatestPriority: *mut ::core::ffi::c_int,
+    ) -> CUresult,
+    /// `cuCtxEnablePeerAccess`
+    pub cuCtxEnablePeerAccess:
+        unsafe extern "C" fn(peerContext: CUcontext, Flags: ::core::ffi::c_uint) -> CUresult,
     /// `cuCtxGetLimit`
     pub cuCtxGetLimit: unsafe extern "C" fn(pvalue: *mut usize, limit: CUlimit) -> CUresult,
     /// `cuCtxSetLimit`
@@ -61,6 +77,63 @@ pub struct Api {
     pub cuMemAlloc: unsafe extern "C" fn(dptr: *mut CUdeviceptr, bytesize: usize) -> CUresult,
     /// `cuMemFree_v2`
     pub cuMemFree: unsafe extern "C" fn(dptr: CUdeviceptr) -> CUresult,
+    /// `cuMemGetInfo_v2`
+    pub cuMemGetInfo: unsafe extern "C" fn(free: *mut usize, total: *mut usize) -> CUresult,
+    /// `cuMemAddressReserve`
+    pub cuMemAddressReserve: unsafe extern "C" fn(
+        ptr: *mut CUdeviceptr,
+        size: usize,
+        alignment: usize,
+        addr: CUdeviceptr,
+        flags: ::core::ffi::c_ulonglong,
+    ) -> CUresult,
+    /// `cuMemAddressFree`
+    pub cuMemAddressFree: unsafe extern "C" fn(ptr: CUdeviceptr, size: usize) -> CUresult,
+    /// `cuMemCreate`
+    pub cuMemCreate: unsafe extern "C" fn(
+        handle: *mut CUmemGenericAllocationHandle,
+        size: usize,
+        prop: *const CUmemAllocationProp,
+        flags: ::core::ffi::c_ulonglong,
+    ) -> CUresult,
+    /// `cuMemRelease`
+    pub cuMemRelease: unsafe extern "C" fn(handle: CUmemGenericAllocationHandle) -> CUresult,
+    /// `cuMemMap`
+    pub cuMemMap: unsafe extern "C" fn(
+        ptr: CUdeviceptr,
+        size: usize,
+        offset: usize,
+        handle: CUmemGenericAllocationHandle,
+        flags: ::core::ffi::c_ulonglong,
+    ) -> CUresult,
+    /// `cuMemUnmap`
+    pub cuMemUnmap: unsafe extern "C" fn(ptr: CUdeviceptr, size: usize) -> CUresult,
+    /// `cuMemSetAccess`
+    pub cuMemSetAccess: unsafe extern "C" fn(
+        ptr: CUdeviceptr,
+        size: usize,
+        desc: *const CUmemAccessDesc,
+        count: usize,
+    ) -> CUresult,
+    /// `cuMemGetAllocationGranularity`
+    pub cuMemGetAllocationGranularity: unsafe extern "C" fn(
+        granularity: *mut usize,
+        prop: *const CUmemAllocationProp,
+        option: CUmemAllocationGranularity_flags,
+    ) -> CUresult,
+    /// `cuMemExportToShareableHandle`
+    pub cuMemExportToShareableHandle: unsafe extern "C" fn(
+        shareableHandle: *mut ::core::ffi::c_void,
+        handle: CUmemGenericAllocationHandle,
+        handleType: CUmemAllocationHandleType,
+        flags: ::core::ffi::c_ulonglong,
+    ) -> CUresult,
+    /// `cuMemImportFromShareableHandle`
+    pub cuMemImportFromShareableHandle: unsafe extern "C" fn(
+        handle: *mut CUmemGenericAllocationHandle,
+        osHandle: *mut ::core::ffi::c_void,
+        shHandleType: CUmemAllocationHandleType,
+    ) -> CUresult,
     /// `cuMemHostAlloc`
     pub cuMemHostAlloc: unsafe extern "C" fn(
         pp: *mut *mut ::core::ffi::c_void,
@@ -105,6 +178,12 @@ pub struct Api {
         pool: CUmemoryPool,
         attr: CUmemPool_attribute,
         value: *mut ::core::ffi::c_void,
+    ) -> CUresult,
+    /// `cuMemPoolSetAccess`
+    pub cuMemPoolSetAccess: unsafe extern "C" fn(
+        pool: CUmemoryPool,
+        map: *const CUmemAccessDesc,
+        count: usize,
     ) -> CUresult,
     /// `cuMemPoolTrimTo`
     pub cuMemPoolTrimTo:
@@ -181,6 +260,20 @@ pub struct Api {
     /// `cuStreamCreate`
     pub cuStreamCreate:
         unsafe extern "C" fn(phStream: *mut CUstream, Flags: ::core::ffi::c_uint) -> CUresult,
+    /// `cuStreamCreateWithPriority`
+    pub cuStreamCreateWithPriority: unsafe extern "C" fn(
+        phStream: *mut CUstream,
+        flags: ::core::ffi::c_uint,
+        priority: ::core::ffi::c_int,
+    ) -> CUresult,
+    /// `cuStreamIsCapturing`
+    pub cuStreamIsCapturing: unsafe extern "C" fn(
+        hStream: CUstream,
+        captureStatus: *mut CUstreamCaptureStatus,
+    ) -> CUresult,
+    /// `cuStreamBeginCapture_v2`
+    pub cuStreamBeginCapture:
+        unsafe extern "C" fn(hStream: CUstream, mode: CUstreamCaptureMode) -> CUresult,
     /// `cuStreamDestroy_v2`
     pub cuStreamDestroy: unsafe extern "C" fn(hStream: CUstream) -> CUresult,
     /// `cuStreamSynchronize`
@@ -206,6 +299,8 @@ pub struct Api {
     pub cuEventRecord: unsafe extern "C" fn(hEvent: CUevent, hStream: CUstream) -> CUresult,
     /// `cuEventQuery`
     pub cuEventQuery: unsafe extern "C" fn(hEvent: CUevent) -> CUresult,
+    /// `cuEventSynchronize`
+    pub cuEventSynchronize: unsafe extern "C" fn(hEvent: CUevent) -> CUresult,
     /// `cuModuleLoadData`
     pub cuModuleLoadData:
         unsafe extern "C" fn(module: *mut CUmodule, image: *const ::core::ffi::c_void) -> CUresult,
@@ -370,6 +465,64 @@ pub struct Api {
             paramSize: *mut usize,
         ) -> CUresult,
     >,
+    /// `cuDeviceGetDevResource`
+    pub cuDeviceGetDevResource: Option<
+        unsafe extern "C" fn(
+            device: CUdevice,
+            resource: *mut CUdevResource,
+            type_: CUdevResourceType,
+        ) -> CUresult,
+    >,
+    /// `cuDevSmResourceSplitByCount`
+    pub cuDevSmResourceSplitByCount: Option<
+        unsafe extern "C" fn(
+            result: *mut CUdevResource,
+            nbGroups: *mut ::core::ffi::c_uint,
+            input: *const CUdevResource,
+            remaining: *mut CUdevResource,
+            useFlags: ::core::ffi::c_uint,
+            minCount: ::core::ffi::c_uint,
+        ) -> CUresult,
+    >,
+    /// `cuDevResourceGenerateDesc`
+    pub cuDevResourceGenerateDesc: Option<
+        unsafe extern "C" fn(
+            phDesc: *mut CUdevResourceDesc,
+            resources: *mut CUdevResource,
+            nbResources: ::core::ffi::c_uint,
+        ) -> CUresult,
+    >,
+    /// `cuGreenCtxCreate`
+    pub cuGreenCtxCreate: Option<
+        unsafe extern "C" fn(
+            phCtx: *mut CUgreenCtx,
+            desc: CUdevResourceDesc,
+            dev: CUdevice,
+            flags: ::core::ffi::c_uint,
+        ) -> CUresult,
+    >,
+    /// `cuGreenCtxDestroy`
+    pub cuGreenCtxDestroy: Option<unsafe extern "C" fn(hCtx: CUgreenCtx) -> CUresult>,
+    /// `cuGreenCtxGetDevResource`
+    pub cuGreenCtxGetDevResource: Option<
+        unsafe extern "C" fn(
+            hCtx: CUgreenCtx,
+            resource: *mut CUdevResource,
+            type_: CUdevResourceType,
+        ) -> CUresult,
+    >,
+    /// `cuGreenCtxStreamCreate`
+    pub cuGreenCtxStreamCreate: Option<
+        unsafe extern "C" fn(
+            phStream: *mut CUstream,
+            greenCtx: CUgreenCtx,
+            flags: ::core::ffi::c_uint,
+            priority: ::core::ffi::c_int,
+        ) -> CUresult,
+    >,
+    /// `cuCtxFromGreenCtx`
+    pub cuCtxFromGreenCtx:
+        Option<unsafe extern "C" fn(pContext: *mut CUcontext, hCtx: CUgreenCtx) -> CUresult>,
     /// `cuStreamBeginCaptureToGraph`
     pub cuStreamBeginCaptureToGraph: Option<
         unsafe extern "C" fn(
@@ -446,6 +599,8 @@ impl Api {
                     .ok_or(LoadError::MissingSymbol("cuDeviceTotalMem_v2"))?,
                 cuDeviceGetAttribute: function(lookup(c"cuDeviceGetAttribute"))
                     .ok_or(LoadError::MissingSymbol("cuDeviceGetAttribute"))?,
+                cuDeviceCanAccessPeer: function(lookup(c"cuDeviceCanAccessPeer"))
+                    .ok_or(LoadError::MissingSymbol("cuDeviceCanAccessPeer"))?,
                 cuDevicePrimaryCtxRetain: function(lookup(c"cuDevicePrimaryCtxRetain"))
                     .ok_or(LoadError::MissingSymbol("cuDevicePrimaryCtxRetain"))?,
                 cuDevicePrimaryCtxRelease: function(lookup(c"cuDevicePrimaryCtxRelease_v2"))
@@ -458,6 +613,12 @@ impl Api {
                     .ok_or(LoadError::MissingSymbol("cuCtxPushCurrent_v2"))?,
                 cuCtxPopCurrent: function(lookup(c"cuCtxPopCurrent_v2"))
                     .ok_or(LoadError::MissingSymbol("cuCtxPopCurrent_v2"))?,
+                cuCtxSynchronize: function(lookup(c"cuCtxSynchronize"))
+                    .ok_or(LoadError::MissingSymbol("cuCtxSynchronize"))?,
+                cuCtxGetStreamPriorityRange: function(lookup(c"cuCtxGetStreamPriorityRange"))
+                    .ok_or(LoadError::MissingSymbol("cuCtxGetStreamPriorityRange"))?,
+                cuCtxEnablePeerAccess: function(lookup(c"cuCtxEnablePeerAccess"))
+                    .ok_or(LoadError::MissingSymbol("cuCtxEnablePeerAccess"))?,
                 cuCtxGetLimit: function(lookup(c"cuCtxGetLimit"))
                     .ok_or(LoadError::MissingSymbol("cuCtxGetLimit"))?,
                 cuCtxSetLimit: function(lookup(c"cuCtxSetLimit"))
@@ -466,6 +627,30 @@ impl Api {
                     .ok_or(LoadError::MissingSymbol("cuMemAlloc_v2"))?,
                 cuMemFree: function(lookup(c"cuMemFree_v2"))
                     .ok_or(LoadError::MissingSymbol("cuMemFree_v2"))?,
+                cuMemGetInfo: function(lookup(c"cuMemGetInfo_v2"))
+                    .ok_or(LoadError::MissingSymbol("cuMemGetInfo_v2"))?,
+                cuMemAddressReserve: function(lookup(c"cuMemAddressReserve"))
+                    .ok_or(LoadError::MissingSymbol("cuMemAddressReserve"))?,
+                cuMemAddressFree: function(lookup(c"cuMemAddressFree"))
+                    .ok_or(LoadError::MissingSymbol("cuMemAddressFree"))?,
+                cuMemCreate: function(lookup(c"cuMemCreate"))
+                    .ok_or(LoadError::MissingSymbol("cuMemCreate"))?,
+                cuMemRelease: function(lookup(c"cuMemRelease"))
+                    .ok_or(LoadError::MissingSymbol("cuMemRelease"))?,
+                cuMemMap: function(lookup(c"cuMemMap"))
+                    .ok_or(LoadError::MissingSymbol("cuMemMap"))?,
+                cuMemUnmap: function(lookup(c"cuMemUnmap"))
+                    .ok_or(LoadError::MissingSymbol("cuMemUnmap"))?,
+                cuMemSetAccess: function(lookup(c"cuMemSetAccess"))
+                    .ok_or(LoadError::MissingSymbol("cuMemSetAccess"))?,
+                cuMemGetAllocationGranularity: function(lookup(c"cuMemGetAllocationGranularity"))
+                    .ok_or(LoadError::MissingSymbol(
+                    "cuMemGetAllocationGranularity",
+                ))?,
+                cuMemExportToShareableHandle: function(lookup(c"cuMemExportToShareableHandle"))
+                    .ok_or(LoadError::MissingSymbol("cuMemExportToShareableHandle"))?,
+                cuMemImportFromShareableHandle: function(lookup(c"cuMemImportFromShareableHandle"))
+                    .ok_or(LoadError::MissingSymbol("cuMemImportFromShareableHandle"))?,
                 cuMemHostAlloc: function(lookup(c"cuMemHostAlloc"))
                     .ok_or(LoadError::MissingSymbol("cuMemHostAlloc"))?,
                 cuMemFreeHost: function(lookup(c"cuMemFreeHost"))
@@ -486,6 +671,8 @@ impl Api {
                     .ok_or(LoadError::MissingSymbol("cuMemPoolDestroy"))?,
                 cuMemPoolSetAttribute: function(lookup(c"cuMemPoolSetAttribute"))
                     .ok_or(LoadError::MissingSymbol("cuMemPoolSetAttribute"))?,
+                cuMemPoolSetAccess: function(lookup(c"cuMemPoolSetAccess"))
+                    .ok_or(LoadError::MissingSymbol("cuMemPoolSetAccess"))?,
                 cuMemPoolTrimTo: function(lookup(c"cuMemPoolTrimTo"))
                     .ok_or(LoadError::MissingSymbol("cuMemPoolTrimTo"))?,
                 cuMemAllocFromPoolAsync: function(lookup(c"cuMemAllocFromPoolAsync"))
@@ -512,6 +699,12 @@ impl Api {
                     .ok_or(LoadError::MissingSymbol("cuMemsetD32Async"))?,
                 cuStreamCreate: function(lookup(c"cuStreamCreate"))
                     .ok_or(LoadError::MissingSymbol("cuStreamCreate"))?,
+                cuStreamCreateWithPriority: function(lookup(c"cuStreamCreateWithPriority"))
+                    .ok_or(LoadError::MissingSymbol("cuStreamCreateWithPriority"))?,
+                cuStreamIsCapturing: function(lookup(c"cuStreamIsCapturing"))
+                    .ok_or(LoadError::MissingSymbol("cuStreamIsCapturing"))?,
+                cuStreamBeginCapture: function(lookup(c"cuStreamBeginCapture_v2"))
+                    .ok_or(LoadError::MissingSymbol("cuStreamBeginCapture_v2"))?,
                 cuStreamDestroy: function(lookup(c"cuStreamDestroy_v2"))
                     .ok_or(LoadError::MissingSymbol("cuStreamDestroy_v2"))?,
                 cuStreamSynchronize: function(lookup(c"cuStreamSynchronize"))
@@ -532,6 +725,8 @@ impl Api {
                     .ok_or(LoadError::MissingSymbol("cuEventRecord"))?,
                 cuEventQuery: function(lookup(c"cuEventQuery"))
                     .ok_or(LoadError::MissingSymbol("cuEventQuery"))?,
+                cuEventSynchronize: function(lookup(c"cuEventSynchronize"))
+                    .ok_or(LoadError::MissingSymbol("cuEventSynchronize"))?,
                 cuModuleLoadData: function(lookup(c"cuModuleLoadData"))
                     .ok_or(LoadError::MissingSymbol("cuModuleLoadData"))?,
                 cuModuleLoadDataEx: function(lookup(c"cuModuleLoadDataEx"))
@@ -591,6 +786,14 @@ impl Api {
                 cuGraphExecMemcpyNodeSetParams: function(lookup(c"cuGraphExecMemcpyNodeSetParams"))
                     .ok_or(LoadError::MissingSymbol("cuGraphExecMemcpyNodeSetParams"))?,
                 cuFuncGetParamInfo: function(lookup(c"cuFuncGetParamInfo")),
+                cuDeviceGetDevResource: function(lookup(c"cuDeviceGetDevResource")),
+                cuDevSmResourceSplitByCount: function(lookup(c"cuDevSmResourceSplitByCount")),
+                cuDevResourceGenerateDesc: function(lookup(c"cuDevResourceGenerateDesc")),
+                cuGreenCtxCreate: function(lookup(c"cuGreenCtxCreate")),
+                cuGreenCtxDestroy: function(lookup(c"cuGreenCtxDestroy")),
+                cuGreenCtxGetDevResource: function(lookup(c"cuGreenCtxGetDevResource")),
+                cuGreenCtxStreamCreate: function(lookup(c"cuGreenCtxStreamCreate")),
+                cuCtxFromGreenCtx: function(lookup(c"cuCtxFromGreenCtx")),
                 cuStreamBeginCaptureToGraph: function(lookup(c"cuStreamBeginCaptureToGraph")),
                 cuStreamGetCaptureInfo: function(lookup(c"cuStreamGetCaptureInfo_v3")),
                 cuStreamUpdateCaptureDependencies: function(lookup(
@@ -696,6 +899,12 @@ pub struct CUgraphDeviceUpdatableNode_st {
     _unused: [u8; 0],
 }
 pub type CUgraphDeviceNode = *mut CUgraphDeviceUpdatableNode_st;
+#[repr(C)]
+#[derive(Debug)]
+pub struct CUgreenCtx_st {
+    _unused: [u8; 0],
+}
+pub type CUgreenCtx = *mut CUgreenCtx_st;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct CUuuid_st {
@@ -1676,6 +1885,8 @@ impl Default for CUDA_MEMCPY3D_st {
 }
 pub type CUDA_MEMCPY3D_v2 = CUDA_MEMCPY3D_st;
 pub type CUDA_MEMCPY3D = CUDA_MEMCPY3D_v2;
+pub type CUmemGenericAllocationHandle_v1 = ::core::ffi::c_ulonglong;
+pub type CUmemGenericAllocationHandle = CUmemGenericAllocationHandle_v1;
 impl CUmemAllocationHandleType_enum {
     pub const CU_MEM_HANDLE_TYPE_NONE: CUmemAllocationHandleType_enum =
         CUmemAllocationHandleType_enum(0);
@@ -1694,6 +1905,18 @@ impl CUmemAllocationHandleType_enum {
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct CUmemAllocationHandleType_enum(pub ::core::ffi::c_uint);
 pub use self::CUmemAllocationHandleType_enum as CUmemAllocationHandleType;
+impl CUmemAccess_flags_enum {
+    pub const CU_MEM_ACCESS_FLAGS_PROT_NONE: CUmemAccess_flags_enum = CUmemAccess_flags_enum(0);
+    pub const CU_MEM_ACCESS_FLAGS_PROT_READ: CUmemAccess_flags_enum = CUmemAccess_flags_enum(1);
+    pub const CU_MEM_ACCESS_FLAGS_PROT_READWRITE: CUmemAccess_flags_enum =
+        CUmemAccess_flags_enum(3);
+    pub const CU_MEM_ACCESS_FLAGS_PROT_MAX: CUmemAccess_flags_enum =
+        CUmemAccess_flags_enum(2147483647);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUmemAccess_flags_enum(pub ::core::ffi::c_uint);
+pub use self::CUmemAccess_flags_enum as CUmemAccess_flags;
 impl CUmemLocationType_enum {
     pub const CU_MEM_LOCATION_TYPE_INVALID: CUmemLocationType_enum = CUmemLocationType_enum(0);
     pub const CU_MEM_LOCATION_TYPE_NONE: CUmemLocationType_enum = CUmemLocationType_enum(0);
@@ -1721,6 +1944,16 @@ impl CUmemAllocationType_enum {
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct CUmemAllocationType_enum(pub ::core::ffi::c_uint);
 pub use self::CUmemAllocationType_enum as CUmemAllocationType;
+impl CUmemAllocationGranularity_flags_enum {
+    pub const CU_MEM_ALLOC_GRANULARITY_MINIMUM: CUmemAllocationGranularity_flags_enum =
+        CUmemAllocationGranularity_flags_enum(0);
+    pub const CU_MEM_ALLOC_GRANULARITY_RECOMMENDED: CUmemAllocationGranularity_flags_enum =
+        CUmemAllocationGranularity_flags_enum(1);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUmemAllocationGranularity_flags_enum(pub ::core::ffi::c_uint);
+pub use self::CUmemAllocationGranularity_flags_enum as CUmemAllocationGranularity_flags;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct CUmemLocation_st {
@@ -1738,6 +1971,51 @@ impl Default for CUmemLocation_st {
 }
 pub type CUmemLocation_v1 = CUmemLocation_st;
 pub type CUmemLocation = CUmemLocation_v1;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUmemAllocationProp_st {
+    pub type_: CUmemAllocationType,
+    pub requestedHandleTypes: CUmemAllocationHandleType,
+    pub location: CUmemLocation,
+    pub win32HandleMetaData: *mut ::core::ffi::c_void,
+    pub allocFlags: CUmemAllocationProp_st__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct CUmemAllocationProp_st__bindgen_ty_1 {
+    pub compressionType: ::core::ffi::c_uchar,
+    pub gpuDirectRDMACapable: ::core::ffi::c_uchar,
+    pub usage: ::core::ffi::c_ushort,
+    pub reserved: [::core::ffi::c_uchar; 4usize],
+}
+impl Default for CUmemAllocationProp_st {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUmemAllocationProp_v1 = CUmemAllocationProp_st;
+pub type CUmemAllocationProp = CUmemAllocationProp_v1;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUmemAccessDesc_st {
+    pub location: CUmemLocation,
+    pub flags: CUmemAccess_flags,
+}
+impl Default for CUmemAccessDesc_st {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUmemAccessDesc_v1 = CUmemAccessDesc_st;
+pub type CUmemAccessDesc = CUmemAccessDesc_v1;
 impl CUmemPool_attribute_enum {
     pub const CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES: CUmemPool_attribute_enum =
         CUmemPool_attribute_enum(1);
@@ -1795,3 +2073,64 @@ impl CUgraphInstantiate_flags_enum {
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct CUgraphInstantiate_flags_enum(pub ::core::ffi::c_uint);
 pub use self::CUgraphInstantiate_flags_enum as CUgraphInstantiate_flags;
+#[repr(C)]
+#[derive(Debug)]
+pub struct CUdevResourceDesc_st {
+    _unused: [u8; 0],
+}
+pub type CUdevResourceDesc = *mut CUdevResourceDesc_st;
+impl CUgreenCtxCreate_flags {
+    pub const CU_GREEN_CTX_DEFAULT_STREAM: CUgreenCtxCreate_flags = CUgreenCtxCreate_flags(1);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUgreenCtxCreate_flags(pub ::core::ffi::c_uint);
+impl CUdevResourceType {
+    pub const CU_DEV_RESOURCE_TYPE_INVALID: CUdevResourceType = CUdevResourceType(0);
+    pub const CU_DEV_RESOURCE_TYPE_SM: CUdevResourceType = CUdevResourceType(1);
+    pub const CU_DEV_RESOURCE_TYPE_MAX: CUdevResourceType = CUdevResourceType(2);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUdevResourceType(pub ::core::ffi::c_uint);
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct CUdevSmResource_st {
+    pub smCount: ::core::ffi::c_uint,
+    pub minSmPartitionSize: ::core::ffi::c_uint,
+    pub smCoscheduledAlignment: ::core::ffi::c_uint,
+}
+pub type CUdevSmResource = CUdevSmResource_st;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct CUdevResource_st {
+    pub type_: CUdevResourceType,
+    pub _internal_padding: [::core::ffi::c_uchar; 92usize],
+    pub __bindgen_anon_1: CUdevResource_st__bindgen_ty_1,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union CUdevResource_st__bindgen_ty_1 {
+    pub sm: CUdevSmResource,
+    pub _oversize: [::core::ffi::c_uchar; 48usize],
+}
+impl Default for CUdevResource_st__bindgen_ty_1 {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl Default for CUdevResource_st {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUdevResource_v1 = CUdevResource_st;
+pub type CUdevResource = CUdevResource_v1;
