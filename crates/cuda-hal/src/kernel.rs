@@ -84,6 +84,16 @@ impl Kernel {
         launch.early && self.gpu.launches_early && !launch.cooperative
     }
 
+    /// The grid of `dispatch` as the driver counts it.
+    pub(crate) fn grid(&self, dispatch: &Dispatch<'_>) -> [u32; 3] {
+        match dispatch.launch.cluster_size {
+            Some(cluster) if self.needs.grid_in_clusters => {
+                std::array::from_fn(|axis| dispatch.grid[axis] / cluster[axis])
+            }
+            _ => dispatch.grid,
+        }
+    }
+
     /// Keeps, for the error of a later fault, why `dispatch` may be its cause. It is not refused,
     /// since the kernel may never reach the code in question.
     pub(crate) fn note_launch(&self, dispatch: &Dispatch<'_>) {

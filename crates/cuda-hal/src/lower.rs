@@ -70,7 +70,7 @@ impl Lowering {
         });
         let mut launch = self.single_thread(kernel.function.raw, arguments);
         let params = &mut launch.params;
-        [params.gridDimX, params.gridDimY, params.gridDimZ] = dispatch.grid;
+        [params.gridDimX, params.gridDimY, params.gridDimZ] = kernel.grid(dispatch);
         [params.blockDimX, params.blockDimY, params.blockDimZ] = dispatch.launch.workgroup_size;
         params.sharedMemBytes = dispatch.launch.shared_memory;
         launch.cluster_size = dispatch.launch.cluster_size;

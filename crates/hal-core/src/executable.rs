@@ -40,6 +40,11 @@ impl Executable {
     }
 
     /// The kernel called `name`.
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` if there is none, and `OutOfRange` if the shape that it declares is past the
+    /// device's limits. The executable's other kernels are usable all the same.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         const SHOWN: usize = 16;
         let index = self.loaded.by_name.get(name).ok_or_else(|| {
@@ -122,9 +127,6 @@ impl Cache {
         }
         // Compiling can take seconds, so it happens unlocked; of two racing loads the first stays.
         let fresh = Executable::uncached(device, load().map_err(|it| it.with_operation("load"))?)?;
-        for kernel in fresh.kernels() {
-            crate::kernel::check_declared(device, kernel)?;
-        }
         Ok(handle(self.0.lock().entry(key).or_insert_with(|| fresh.loaded.clone())))
     }
 

@@ -260,11 +260,6 @@ impl Configured {
     }
 }
 
-/// Checks the shape that an executable declares against the device.
-pub(crate) fn check_declared(device: &Device, kernel: &KernelInfo) -> Result<()> {
-    check_launch(&kernel.name, &declared(kernel), &device.info().limits)
-}
-
 fn declared(kernel: &KernelInfo) -> Launch {
     Launch {
         workgroup_size: kernel.workgroup_size.unwrap_or(UNSET),

@@ -25,6 +25,7 @@ const EIATTR_REQNTID: u8 = 0x10;
 const EIATTR_KPARAM_INFO: u8 = 0x17;
 const EIATTR_CTA_PER_CLUSTER: u8 = 0x3d;
 /// Replaces `EIATTR_KPARAM_INFO` in kernels with over 4 KiB of parameters.
+const EIATTR_BLOCKS_ARE_CLUSTERS: u8 = 0x5b;
 const EIATTR_KPARAM_INFO_V2: u8 = 0x45;
 const EICOMPAT_ACCELERATOR_TARGET: u8 = 0x09;
 
@@ -216,6 +217,7 @@ fn entry(symbol: &str, info: &[u8]) -> Result<Entry> {
             EIATTR_MAX_THREADS => entry.max_threads = Some(dimensions()?),
             EIATTR_REQNTID => entry.required_threads = Some(dimensions()?),
             EIATTR_CTA_PER_CLUSTER => entry.cluster = Some(dimensions()?),
+            EIATTR_BLOCKS_ARE_CLUSTERS => entry.needs.grid_in_clusters = true,
             EIATTR_KPARAM_INFO => {
                 params.push(param().map(|it| (it.ordinal, it.size_above_two_flags >> 2))?);
             }

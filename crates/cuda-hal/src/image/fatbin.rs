@@ -8,13 +8,14 @@ use std::io::Read;
 use hal_core::{Result, ensure, error};
 use ruzstd::decoding::StreamingDecoder;
 
-use super::bytes::{range, record};
+use super::bytes::{first, range, record};
 use super::module::{Contents, Entry, SharedMemoryUse};
 use super::{cubin, ptx};
 
 const MAGIC: u32 = 0xba55_ed50;
 const KIND_PTX: u16 = 1;
 const KIND_CUBIN: u16 = 2;
+const KIND_CONCATENATED: u16 = 0x100;
 const FLAG_LZ4: u64 = 0x2000;
 const FLAG_ZSTD: u64 = 0x8000;
 
@@ -37,7 +38,8 @@ record! {
         header_len: u32,
         payload_len: u64,
         compressed_len: u32,
-        _target: [u32; 3],
+        options_offset: u32,
+        _target: [u32; 2],
         name_offset: u32,
         name_len: u32,
         flags: u64,
@@ -47,30 +49,75 @@ record! {
 }
 
 pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
-    let mut all = Contents::default();
-    let mut positions = HashMap::new();
+    let mut union = Union::default();
     for (index, member) in members(bytes)?.iter().enumerate() {
-        let read = match member.kind {
-            KIND_PTX => ptx::read,
-            KIND_CUBIN => cubin::read,
+        let added = match member.kind {
+            KIND_PTX | KIND_CUBIN => member.code().and_then(|code| union.add(member.kind, &code)),
+            KIND_CONCATENATED => member.code().and_then(|code| union.add_parts(member, &code)),
             _ => continue,
         };
-        let contents = member.code().and_then(|code| read(&code));
-        let contents = contents.map_err(|error| error.context(format_args!("member {index}")))?;
+        added.map_err(|error| error.context(format_args!("member {index}")))?;
+    }
+    let all = union.contents;
+    ensure!(!all.architectures.is_empty(), InvalidArgument, "it holds neither a cubin nor PTX");
+    Ok(all)
+}
 
+/// The contents of all members together.
+#[derive(Default)]
+struct Union {
+    contents: Contents,
+    /// Where each kernel is among the entries.
+    positions: HashMap<String, usize>,
+}
+
+impl Union {
+    fn add(&mut self, kind: u16, code: &[u8]) -> Result<()> {
+        let contents = match kind {
+            KIND_PTX => ptx::read(code)?,
+            KIND_CUBIN => cubin::read(code)?,
+            _ => return Ok(()),
+        };
+        let all = &mut self.contents;
         all.architectures.extend(contents.architectures);
         all.ptx_version = all.ptx_version.max(contents.ptx_version);
         all.calls_device_runtime |= contents.calls_device_runtime;
         for entry in contents.entries {
-            let position = *positions.entry(entry.symbol.clone()).or_insert(all.entries.len());
+            let position = *self.positions.entry(entry.symbol.clone()).or_insert(all.entries.len());
             match all.entries.get_mut(position) {
                 Some(known) => keep_common(known, &entry),
                 None => all.entries.push(entry),
             }
         }
+        Ok(())
     }
-    ensure!(!all.architectures.is_empty(), InvalidArgument, "it holds neither a cubin nor PTX");
-    Ok(all)
+
+    /// Adds the parts that `nvcc --concat` has compressed as one. Their headers lie in the member's.
+    fn add_parts(&mut self, member: &Member<'_>, mut code: &[u8]) -> Result<()> {
+        let [count, _table_len]: [u32; 2] = first(member.options, "a table of parts")?;
+        let mut headers = &member.options[size_of::<[u32; 2]>()..];
+        for _ in 0..count {
+            let header = MemberHeader::read(headers, "a part's header")?;
+            let part = range(code, 0, header.payload_len, "a part")?;
+            self.add(header.kind, part)?;
+            code = &code[part.len()..];
+            headers = headers.get(part_header_len(&header, headers)?..).unwrap_or_default();
+        }
+        Ok(())
+    }
+}
+
+/// A part's header gives no length of its own. It ends with its last string and that one's NUL,
+/// padded to 8 bytes.
+fn part_header_len(header: &MemberHeader, bytes: &[u8]) -> Result<usize> {
+    let end = |offset: u32, len: u32| offset as usize + len as usize + 1;
+    let mut len = MemberHeader::LEN.max(end(header.name_offset, header.name_len));
+    if header.options_offset != 0 {
+        let options = bytes.get(header.options_offset as usize..).unwrap_or_default();
+        let [offset, options_len] = first(options, "a part's options")?;
+        len = len.max(end(offset, options_len));
+    }
+    Ok(len.next_multiple_of(8))
 }
 
 pub(super) fn is_fatbin(bytes: &[u8]) -> bool {
@@ -82,7 +129,13 @@ fn keep_common(known: &mut Entry, other: &Entry) {
     known.param_sizes.take_if(|sizes| other.param_sizes.as_ref() != Some(sizes));
     known.required_threads.take_if(|size| other.required_threads != Some(*size));
     known.max_threads.take_if(|size| other.max_threads != Some(*size));
-    known.cluster.take_if(|size| other.cluster != Some(*size));
+    if other.needs.grid_in_clusters {
+        // Its grid cannot be given without that size, so the size stays.
+        known.needs.grid_in_clusters = true;
+        known.cluster = other.cluster;
+    } else if !known.needs.grid_in_clusters {
+        known.cluster.take_if(|size| other.cluster != Some(*size));
+    }
     if known.needs.shared_memory != other.needs.shared_memory {
         known.needs.shared_memory = SharedMemoryUse::Possible;
     }
@@ -107,10 +160,12 @@ fn members(bytes: &[u8]) -> Result<Vec<Member<'_>>> {
         );
         let payload = range(rest, start as u64, header.payload_len, "a member")?;
         range(rest, header.name_offset.into(), header.name_len.into(), "a member's name")?;
+        let options = rest.get(header.options_offset as usize..start).unwrap_or_default();
         rest = &rest[start + payload.len()..];
 
         let compression = header.flags & (FLAG_LZ4 | FLAG_ZSTD);
-        let mut member = Member { kind: header.kind, payload, compression, expanded_len: 0 };
+        let mut member =
+            Member { kind: header.kind, options, payload, compression, expanded_len: 0 };
         if compression != 0 {
             member.payload = range(payload, 0, header.compressed_len.into(), "compressed code")?;
             member.expanded_len = header.expanded_len;
@@ -129,6 +184,8 @@ fn members(bytes: &[u8]) -> Result<Vec<Member<'_>>> {
 
 struct Member<'a> {
     kind: u16,
+    /// The end of its header, which depends on its kind.
+    options: &'a [u8],
     payload: &'a [u8],
     compression: u64,
     expanded_len: u64,

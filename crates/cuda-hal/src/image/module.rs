@@ -25,13 +25,12 @@ pub(crate) struct Module {
 impl Module {
     pub(super) fn read(bytes: &[u8]) -> Result<(Self, Vec<Entry>)> {
         let (code, contents) = match Format::of(bytes)? {
-            Format::Ptx => (ptx::text(bytes), ptx::read(bytes)?),
-            Format::Cubin => (bytes, cubin::read(bytes)?),
-            Format::Fatbin => (bytes, fatbin::read(bytes)?),
+            Format::Ptx => (Code::new(&ptx::for_driver(bytes)), ptx::read(bytes)?),
+            Format::Cubin => (Code::new(bytes), cubin::read(bytes)?),
+            Format::Fatbin => (Code::new(bytes), fatbin::read(bytes)?),
             other => return Err(error!(InvalidArgument, "expected code, found an {other}")),
         };
         let Contents { entries, architectures, ptx_version, calls_device_runtime } = contents;
-        let code = Code::new(code);
         Ok((Self { code, ptx_version, architectures, calls_device_runtime }, entries))
     }
 }
@@ -82,6 +81,8 @@ pub(super) fn is_device_runtime(function: &[u8]) -> bool {
 pub(crate) struct Needs {
     pub(crate) shared_memory: SharedMemoryUse,
     pub(crate) grid_barrier: bool,
+    /// The driver takes its grid as a count of clusters, since it has `__block_size__`.
+    pub(crate) grid_in_clusters: bool,
 }
 
 /// A kernel's use of dynamic shared memory.

@@ -35,7 +35,7 @@ pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
                 contents.calls_device_runtime |= tokens.next().is_some_and(is_device_runtime);
             }
             b".entry" => contents.entries.extend(entry(&mut tokens, &dynamic)?),
-            b"{" => _ = block(&mut tokens, &dynamic)?,
+            b"{" => block(&mut tokens, &dynamic, &mut Needs::default())?,
             _ => {}
         }
     }
@@ -48,9 +48,15 @@ pub(super) fn is_ptx(bytes: &[u8]) -> bool {
 }
 
 /// Drops the byte order mark that editors add, and the NULs that compilers do.
-pub(super) fn text(bytes: &[u8]) -> &[u8] {
+fn text(bytes: &[u8]) -> &[u8] {
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     &text[..text.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
+}
+
+/// CUDA 12 refuses any byte outside ASCII, even in a comment or the name of a source file, which are
+/// the only places where one can stand.
+pub(super) fn for_driver(bytes: &[u8]) -> Vec<u8> {
+    text(bytes).iter().map(|&byte| if byte.is_ascii() { byte } else { b'?' }).collect()
 }
 
 /// Reads what follows `.entry`. A declaration with no body gives `None`.
@@ -72,9 +78,10 @@ fn entry(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>) -> Result<Option<Entry>
             Some(b".reqntid") => entry.required_threads = Some(dimensions(tokens)?),
             Some(b".maxntid") => entry.max_threads = Some(dimensions(tokens)?),
             Some(b".reqnctapercluster") => entry.cluster = Some(dimensions(tokens)?),
+            Some(b".blocksareclusters") => entry.needs.grid_in_clusters = true,
             Some(b".pragma") => _ = tokens.find(|token| token == b";"),
             Some(b";") => return Ok(None),
-            Some(b"{") => return Ok(Some(Entry { needs: block(tokens, dynamic)?, ..entry })),
+            Some(b"{") => return block(tokens, dynamic, &mut entry.needs).map(|()| Some(entry)),
             Some(_) => {}
             None => return Err(tokens.unexpected("a kernel's body", None)),
         }
@@ -124,8 +131,7 @@ fn declared_name<'a>(tokens: &mut Tokens<'a>) -> Option<&'a [u8]> {
 }
 
 /// Reads to the brace that closes the one just read, and notes what the code needs of its launch.
-fn block(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>) -> Result<Needs> {
-    let mut needs = Needs::default();
+fn block(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>, needs: &mut Needs) -> Result<()> {
     let mut depth = 1usize;
     // Whether every thread comes this far, and whether only some run the present instruction.
     let mut is_reached = true;
@@ -150,7 +156,7 @@ fn block(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>) -> Result<Needs> {
             _ => {}
         }
     }
-    Ok(needs)
+    Ok(())
 }
 
 fn version(token: &str) -> Option<(u32, u32)> {

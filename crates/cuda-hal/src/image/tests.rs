@@ -4,7 +4,7 @@ use flatbuffers::FlatBufferBuilder;
 use hal_core::ErrorKind::{self, Incompatible, InvalidArgument, OutOfRange};
 use hal_core::Param::{self, Word};
 
-use super::{Format, Image};
+use super::{Format, Image, SharedMemoryUse};
 use crate::generated::{iree_cda1, iree_cuda};
 
 const BINDING: Param = Param::Buffer { alignment: 16 };
@@ -119,6 +119,46 @@ fn a_compiled_in_cluster_size_is_read() {
         assert_eq!(export(&image, "rotate").info.cluster_size, None);
     }
     assert!(parse("hopper.cubin").architectures().eq(["sm_90a"]));
+}
+
+#[test]
+fn a_grid_that_counts_clusters_is_noticed() {
+    let ptx = format!("{HEADER}.entry count_groups .blocksareclusters .reqnctapercluster 2 {{}}");
+    for image in [Image::parse(ptx.as_bytes()).unwrap(), parse("clustered.cubin")] {
+        let export = export(&image, "count_groups");
+        assert!(export.needs.grid_in_clusters && export.info.cluster_size == Some([2, 1, 1]));
+    }
+    assert!(!export(&parse("hopper.cubin"), "rotate_by_fours").needs.grid_in_clusters);
+}
+
+#[test]
+fn what_a_kernel_needs_of_its_launch_is_read() {
+    let image = parse("demanding.ptx");
+    let needs = |name| export(&image, name).needs;
+    assert_eq!(
+        ["exchange", "maybe_reverse", "always_reverse"].map(|name| needs(name).shared_memory),
+        [SharedMemoryUse::None, SharedMemoryUse::Possible, SharedMemoryUse::Always]
+    );
+    assert!(needs("exchange").grid_barrier && !needs("always_reverse").grid_barrier);
+    let triton = parse("softmax-triton.cubin");
+    assert_eq!(export(&triton, "softmax").needs.shared_memory, SharedMemoryUse::Possible);
+    assert!(parse("nested.ptx").modules[0].calls_device_runtime);
+    assert!(!image.modules[0].calls_device_runtime);
+}
+
+#[test]
+fn the_parts_of_a_concatenated_fatbin_are_read() {
+    let image = parse("concatenated.fatbin");
+    assert!(image.architectures().eq(["compute_75", "compute_90"]));
+    assert!(image.kernels().eq(parse("mixed.ptx").kernels().chain(parse("hopper.ptx").kernels())));
+}
+
+#[test]
+fn comments_in_any_encoding_reach_the_driver_as_ascii() {
+    let ptx = [b"// gr\xf6\xdfe\n", format!("{HEADER}/* → */ .entry k {{}}").as_bytes()].concat();
+    let image = Image::parse(&ptx).unwrap();
+    let expected = format!("// gr??e\n{HEADER}/* ??? */ .entry k {{}}\0");
+    assert!(image.modules[0].code.as_bytes().starts_with(expected.as_bytes()));
 }
 
 #[test]

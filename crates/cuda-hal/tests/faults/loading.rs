@@ -81,3 +81,16 @@ fn uuids_that_differ_only_in_their_last_byte_are_told_apart() {
     assert_eq!((ordinal(0), ordinal(1)), (Ok(0), Ok(1)));
     assert_eq!(ordinal(2).unwrap_err().kind(), ErrorKind::NotFound);
 }
+
+#[test]
+fn a_kernel_past_the_devices_limits_leaves_the_others_usable() {
+    let test = || {
+        let ptx = b".version 8.0 .target sm_90 .address_size 64
+                    .entry plain {} .entry vast .reqnctapercluster 32 {}";
+        let executable = open("cuda", &[])?.load(ptx)?;
+        executable.kernel("plain")?;
+        executable.kernel("vast").map(drop)
+    };
+    let error = with_fake(None, test).0.unwrap_err();
+    assert!(error.kind() == ErrorKind::OutOfRange && error.to_string().contains("vast"), "{error}");
+}

@@ -9,6 +9,7 @@ use super::support::{
 tests! {
     Hopper: a_compiled_in_cluster_size_is_used,
     Hopper: a_cluster_size_can_be_chosen,
+    Hopper: a_grid_counts_workgroups_where_the_driver_counts_clusters,
     Hopper: indirect_counts_must_be_whole_clusters,
     Hopper: early_launches_keep_their_order,
     AnyGpu: a_global_is_shared_by_host_and_kernels,
@@ -28,6 +29,15 @@ fn a_cluster_size_can_be_chosen(device: &Device) -> Result<()> {
     for size in [2, 8, 16] {
         assert_rotates(device, &rotate.with_cluster_size([size, 1, 1])?, size as usize)?;
     }
+    Ok(())
+}
+
+fn a_grid_counts_workgroups_where_the_driver_counts_clusters(device: &Device) -> Result<()> {
+    let kernel = device.load(fixture!("clustered.cubin"))?.kernel("count_groups")?;
+    let out = device.upload(&[0u32; 8])?;
+    // SAFETY: each workgroup writes one word.
+    run(device, |rec| unsafe { rec.dispatch(&kernel, 4, args![out]) })?;
+    assert_eq!(out.download::<u32>()?, [4, 4, 4, 4, 0, 0, 0, 0]);
     Ok(())
 }
 
