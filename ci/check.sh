@@ -17,7 +17,7 @@ on_files '*.py' ruff format --no-cache --check
 # One at a time, since they are separate scripts. The compilers they import are not installed.
 on_files '*.py' --max-args=1 mypy --strict --ignore-missing-imports --cache-dir=target/mypy
 cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
-for feature in cpu cuda nccl tracy; do
+for feature in cpu cuda nccl nvtx tracy; do
     cargo clippy --locked --package hal-cli --no-default-features --features $feature -- -D warnings
 done
 RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --no-deps --all-features

@@ -30,7 +30,7 @@ impl Engine {
     /// They were recorded for this device, and `table` holds the addresses of their memory.
     pub(crate) unsafe fn run(&self, commands: &CommandList, table: &[u64]) -> Result<()> {
         let transfers = &self.transfers;
-        for command in commands.iter() {
+        for command in hal_core::trace::issuing(commands) {
             // SAFETY: hal-core has checked every region's bounds and alignment against that memory,
             // and whoever recorded a dispatch or a native operation vouched for it.
             unsafe {

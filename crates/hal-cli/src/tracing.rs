@@ -1,4 +1,4 @@
-//! `--trace`, `--tracy` and `--profile`.
+//! `--trace`, `--tracy`, `--nvtx` and `--profile`.
 
 use std::path::PathBuf;
 
@@ -16,6 +16,9 @@ pub(crate) struct Tracing {
     /// Send the timeline to a Tracy profiler on this machine.
     #[arg(long)]
     tracy: bool,
+    /// Show the program's debug groups as NVTX ranges in Nsight.
+    #[arg(long)]
+    nvtx: bool,
     /// Print the device's time in each kernel.
     #[arg(long)]
     profile: bool,
@@ -44,6 +47,9 @@ impl Tracing {
         }
         if self.tracy {
             options = options.tracy();
+        }
+        if self.nvtx {
+            options = options.nvtx();
         }
         if self.profile {
             options = options.profile();

@@ -1,4 +1,4 @@
-//! Shows where a `hal-core` program spends its time: in Perfetto, in Tracy, or as a table.
+//! Shows where a `hal-core` program spends its time: in Perfetto, Tracy or Nsight, or as a table.
 //!
 //! ```
 //! # fn main() -> hal_core::Result<()> {
@@ -22,6 +22,8 @@
 mod collector;
 mod file;
 mod lanes;
+#[cfg(feature = "nvtx")]
+mod nvtx;
 mod options;
 mod report;
 #[cfg(feature = "tracy")]
@@ -54,6 +56,25 @@ struct Running {
     writer: JoinHandle<Result<Report>>,
 }
 
+/// The sink, which passes each event to the outputs that were asked for.
+struct Outputs {
+    collector: Option<Arc<Collector>>,
+    #[cfg(feature = "nvtx")]
+    nvtx: bool,
+}
+
+impl trace::Sink for Outputs {
+    fn event(&self, event: &trace::Event<'_>) {
+        #[cfg(feature = "nvtx")]
+        if self.nvtx {
+            nvtx::forward(event);
+        }
+        if let Some(collector) = &self.collector {
+            collector.event(event);
+        }
+    }
+}
+
 impl Trace {
     /// Starts what the variable `HAL_TRACE` asks for, or nothing if it is not set.
     ///
@@ -70,7 +91,13 @@ impl Trace {
     fn start(options: &Options) -> Result<Self> {
         // Installed first, so that a second trace is refused before it can truncate a file.
         let collector = Arc::new(Collector::new());
-        let installed = trace::install(collector.clone(), options.level)?;
+        let level = if options.has_zones() { options.level } else { Level::Host };
+        let sink = Outputs {
+            collector: options.has_zones().then(|| collector.clone()),
+            #[cfg(feature = "nvtx")]
+            nvtx: options.nvtx,
+        };
+        let installed = trace::install(Arc::new(sink), level)?;
         let (writer, source) = (Writer::new(options, collector.epoch())?, collector.clone());
         let thread = thread::Builder::new().name("hal-trace".into());
         let writer = thread.spawn(move || writer.run(&source))?;

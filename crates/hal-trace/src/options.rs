@@ -14,13 +14,14 @@ pub struct Options {
     pub(crate) file: Option<PathBuf>,
     pub(crate) profile: bool,
     pub(crate) tracy: bool,
+    pub(crate) nvtx: bool,
     pub(crate) level: Level,
 }
 
 impl Options {
     /// No outputs yet, and a zone for every command.
     pub fn new() -> Self {
-        Self { file: None, profile: false, tracy: false, level: Level::Commands }
+        Self { file: None, profile: false, tracy: false, nvtx: false, level: Level::Commands }
     }
 
     /// Streams the timeline to `path`, as JSON that Perfetto and `chrome://tracing` open.
@@ -41,6 +42,14 @@ impl Options {
         Self { tracy: true, ..self }
     }
 
+    /// Shows [groups](hal_core::Recorder::push_group) as NVTX ranges in NVIDIA's Nsight tools. Needs
+    /// the `nvtx` feature.
+    ///
+    /// Those tools time the GPU themselves, so this output adds nothing to the device's work.
+    pub fn nvtx(self) -> Self {
+        Self { nvtx: true, ..self }
+    }
+
     /// Chooses how finely device work is measured.
     pub fn level(self, level: Level) -> Self {
         Self { level, ..self }
@@ -53,8 +62,17 @@ impl Options {
             Unsupported,
             "this program was built without Tracy: turn on the `tracy` feature"
         );
-        let has_output = self.file.is_some() || self.profile || self.tracy;
-        if has_output { Trace::start(&self) } else { Ok(Trace(None)) }
+        ensure!(
+            !self.nvtx || cfg!(feature = "nvtx"),
+            Unsupported,
+            "this program was built without NVTX: turn on the `nvtx` feature"
+        );
+        if self.has_zones() || self.nvtx { Trace::start(&self) } else { Ok(Trace(None)) }
+    }
+
+    /// Whether some output shows the times that hal-core measures.
+    pub(crate) fn has_zones(&self) -> bool {
+        self.file.is_some() || self.profile || self.tracy
     }
 }
 
@@ -65,7 +83,7 @@ impl Default for Options {
 }
 
 /// Parses a list with commas between: a path that ends in `.json` for [`file`](Options::file),
-/// `profile`, `tracy`, and `coarse` for [`Level::CommandBuffers`].
+/// `profile`, `tracy`, `nvtx`, and `coarse` for [`Level::CommandBuffers`].
 impl FromStr for Options {
     type Err = Error;
 
@@ -74,10 +92,11 @@ impl FromStr for Options {
             "" => Ok(options),
             "profile" => Ok(options.profile()),
             "tracy" => Ok(options.tracy()),
+            "nvtx" => Ok(options.nvtx()),
             "coarse" => Ok(options.level(Level::CommandBuffers)),
             _ if !item.ends_with(".json") => Err(error!(
                 InvalidArgument,
-                "{item:?} is none of: a path that ends in .json, profile, tracy, coarse"
+                "{item:?} is none of: a path that ends in .json, profile, tracy, nvtx, coarse"
             )),
             _ if options.file.is_some() => {
                 Err(error!(InvalidArgument, "{item:?} is a second file, and a trace has one"))
@@ -93,8 +112,8 @@ mod tests {
 
     #[test]
     fn a_list_gives_the_same_options_as_the_methods() {
-        let all = Options::new().file("a b/run.json").profile().tracy();
-        assert_eq!("tracy, a b/run.json,profile".parse(), Ok(all));
+        let all = Options::new().file("a b/run.json").profile().tracy().nvtx();
+        assert_eq!("tracy, a b/run.json,profile,nvtx".parse(), Ok(all));
         assert_eq!("coarse".parse(), Ok(Options::new().level(Level::CommandBuffers)));
         assert_eq!("".parse(), Ok(Options::new()));
     }

@@ -18,6 +18,8 @@ fn main() {
             what_tracy_has_no_contexts_for_is_counted,
             #[cfg(not(feature = "tracy"))]
             asking_for_tracy_names_the_missing_feature,
+            #[cfg(not(feature = "nvtx"))]
+            asking_for_nvtx_names_the_missing_feature,
         ],
     )
 }
@@ -63,5 +65,12 @@ fn what_tracy_has_no_contexts_for_is_counted(_: &Rig) -> Result<()> {
 fn asking_for_tracy_names_the_missing_feature(_: &Rig) -> Result<()> {
     let error = Options::new().tracy().start().unwrap_err();
     assert!(error.to_string().contains("`tracy` feature"), "{error}");
+    Ok(())
+}
+
+#[cfg(not(feature = "nvtx"))]
+fn asking_for_nvtx_names_the_missing_feature(_: &Rig) -> Result<()> {
+    let error = Options::new().nvtx().start().unwrap_err();
+    assert!(error.to_string().contains("`nvtx` feature"), "{error}");
     Ok(())
 }

@@ -76,7 +76,7 @@ impl Builder<'_> {
         let mut nodes = Vec::with_capacity(work.commands.len());
         let mut exits = Vec::<Range<usize>>::with_capacity(work.commands.len());
         let mut after = Vec::new();
-        for (index, command) in work.commands.iter().enumerate() {
+        for (index, command) in trace::issuing(work.commands).enumerate() {
             let previous = (index as u32).checked_sub(1);
             let dependencies =
                 if work.serial { previous.as_slice() } else { work.commands.dependencies(index) };

@@ -11,8 +11,8 @@ mod node;
 use std::sync::{Mutex, PoisonError};
 
 use cuda_driver_sys::CUstream;
-use hal_core::Result;
 use hal_core::backend::{Command, CommandList, Work};
+use hal_core::{Result, trace};
 
 use self::instance::Instance;
 use crate::driver::{Context, Owned};
@@ -79,6 +79,7 @@ impl Graphs {
         let repointed = found.and_then(|(_, it)| self.reuse(it, work, stream.context(), lowering));
         let mut instance =
             repointed.map_or_else(|| build::instantiate(work, stream.context(), lowering), Ok)?;
+        let _groups = trace::replaying(work.commands);
         // SAFETY: the instance now points at the memory that the caller keeps valid.
         unsafe { instance.launch(stream) }?;
         instances().push((key, instance));

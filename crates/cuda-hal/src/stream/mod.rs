@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use cuda_driver_sys::{CUevent, CUlaunchAttributeID, CUlaunchConfig, CUstream};
 use hal_core::backend::{self, Command, Work};
-use hal_core::{Result, error};
+use hal_core::{Result, error, trace};
 
 pub(crate) use self::lanes::{MAX_LANES, Plan};
 use crate::builtins::Builtins;
@@ -110,7 +110,7 @@ impl Lanes {
             main.signal()?;
             sides.iter().try_for_each(|side| side.wait(main))?;
         }
-        for (index, command) in work.commands.iter().enumerate() {
+        for (index, command) in trace::issuing(work.commands).enumerate() {
             let step = plan.step(index);
             let lane = &self.0[step.lane()];
             step.waits().try_for_each(|other| lane.wait(&self.0[other]))?;

@@ -7,6 +7,7 @@
 //! With no sink, each place that could trace costs one relaxed load.
 
 mod clock;
+mod issuing;
 mod zones;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,6 +15,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Instant;
 
 pub(crate) use self::clock::Clock;
+pub use self::issuing::{issuing, replaying};
 pub(crate) use self::zones::Zones;
 use crate::memory::Block;
 use crate::{Device, MemoryKind, Result, SourceLocation, ensure};
@@ -33,6 +35,8 @@ pub enum Level {
     CommandBuffers,
     /// Also one for each dispatch, transfer, collective and native operation.
     Commands,
+    /// No zones, so that the device runs just what it would untraced. The host's events remain.
+    Host,
 }
 
 /// Something that happened.
@@ -75,6 +79,16 @@ pub enum Event<'a> {
         /// Which way it went.
         change: Change,
     },
+    /// This thread begins to issue the commands of a [group](crate::Recorder::push_group): to launch
+    /// them, to add them to a graph, or on the CPU to run them. The replay of a graph has only the
+    /// groups that hold all of its commands.
+    #[non_exhaustive]
+    GroupBegin {
+        /// The group's name.
+        name: &'a str,
+    },
+    /// This thread has issued the commands of the innermost group that it began.
+    GroupEnd,
 }
 
 /// What the host spends time on.

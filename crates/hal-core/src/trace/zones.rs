@@ -28,7 +28,8 @@ struct Planned {
 impl Zones {
     /// If tracing is on, adds timestamps to `list`, and room for them to `reports_len`.
     pub(crate) fn instrument(list: &mut CommandList, reports_len: &mut usize) -> Option<Self> {
-        let level = super::with_sink(|_, level| level).filter(|_| !list.is_empty())?;
+        let level = super::with_sink(|_, level| level)
+            .filter(|&level| level != Level::Host && !list.is_empty())?;
         let mut first_follower = vec![usize::MAX; list.len()];
         for index in (0..list.len()).rev() {
             list.dependencies(index)

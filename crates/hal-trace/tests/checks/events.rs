@@ -15,6 +15,8 @@ const MILLISECOND: Duration = Duration::from_millis(1);
 pub(crate) struct Log {
     pub(crate) submissions: Vec<Vec<Zone>>,
     host: Vec<(Activity, Duration)>,
+    /// The groups that were issued, as in `outer(inner())`.
+    issued: String,
 }
 
 pub(crate) struct Zone {
@@ -41,6 +43,8 @@ impl Sink for Logger {
                 };
                 log.submissions.push(zones.iter().map(own).collect());
             }
+            Event::GroupBegin { name, .. } => log.issued += &format!("{name}("),
+            Event::GroupEnd => log.issued.push(')'),
             _ => {}
         }
     }
@@ -69,6 +73,31 @@ fn grouped(rig: &Rig) -> Result<CommandBuffer> {
 
 fn outline(zones: &[Zone]) -> Vec<(&str, ZoneKind, Option<usize>)> {
     zones.iter().map(|zone| (&*zone.label.name, zone.label.kind, zone.parent)).collect()
+}
+
+pub(super) fn groups_begin_and_end_as_they_are_issued(rig: &Rig) -> Result<()> {
+    let buffer = rig.device.allocate(4)?;
+    let log = log(Level::Host, || {
+        let mut rec = rig.device.record_reusable();
+        rec.push_group("step")?;
+        for layer in ["a", "b"] {
+            rec.push_group(layer)?;
+            rec.push_group("part")?;
+            rec.fill(&buffer, 1u32)?;
+            rec.fill(&buffer, 2u32)?;
+            rec.pop_group()?;
+            rec.pop_group()?;
+        }
+        rec.pop_group()?;
+        let commands = rec.finish()?;
+        (0..2).try_for_each(|_| rig.run(&commands))
+    })?;
+    let whole = "step(a(part())b(part()))";
+    let is_graph = log.host.iter().any(|(activity, _)| *activity == Activity::Instantiate);
+    let expected = if is_graph { format!("{whole}step()step()") } else { whole.repeat(2) };
+    assert_eq!(log.issued, expected);
+    assert!(log.submissions.is_empty());
+    Ok(())
 }
 
 pub(super) fn zones_nest_and_are_named_on_every_replay(rig: &Rig) -> Result<()> {

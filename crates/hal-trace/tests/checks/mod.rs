@@ -20,6 +20,7 @@ pub(crate) use checks;
 const EVERYWHERE: &[Check] = checks![
     events::zones_nest_and_are_named_on_every_replay,
     events::the_coarse_level_has_only_command_buffers_and_groups,
+    events::groups_begin_and_end_as_they_are_issued,
     events::zones_span_an_indirect_dispatch,
     events::zones_lie_between_their_send_and_their_wait,
     events::submissions_that_nobody_waits_for_keep_their_order,
