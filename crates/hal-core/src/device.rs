@@ -8,9 +8,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::backend::{self, Uri};
 use crate::executable::{Cache, Trust};
-use crate::memory::{Allocation, Pool};
-use crate::schedule::{Monitor, Scheduler, Timepoint};
+use crate::memory::{Allocation, Pool, with_room};
+use crate::schedule::{Health, Scheduler};
+use crate::slow::Slow;
 use crate::trace::{self, Activity};
+use crate::workers::Workers;
 use crate::{
     Buffer, DeviceInfo, Executable, MemoryKind, MemoryStats, Pod, Queue, Recorder, Result, ensure,
 };
@@ -20,33 +22,42 @@ use crate::{
 /// It closes when the last handle to it, or to anything made from it, is dropped and its work has
 /// finished. Clones compare equal; two separate opens of one GPU do not, and share nothing.
 #[derive(Clone)]
-pub struct Device(Arc<Inner>);
+pub struct Device(Arc<Slow<Inner>>);
 
 struct Inner {
     id: u64,
     /// The user's queues, then the one that stages transfers.
-    queues: Vec<Monitor>,
-    pools: [Pool; MemoryKind::ALL.len()],
+    queues: Vec<Arc<Scheduler>>,
+    orders_conflicts: bool,
+    health: Arc<Health>,
+    workers: Arc<Workers>,
+    pools: [Arc<Pool>; MemoryKind::ALL.len()],
     executables: Cache,
     clock: trace::Clock,
-    backend: Box<dyn backend::Device>,
+    backend: Arc<dyn backend::Device>,
 }
 
 impl Device {
     pub(crate) fn new(backend: Box<dyn backend::Device>, options: &Options) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let lost = Timepoint::new();
+        let backend = Arc::<dyn backend::Device>::from(backend);
+        let health = Arc::new(Health::new());
+        let workers = Arc::<Workers>::default();
+        let stream = || with_room(&backend.info().uri, || backend.stream());
         let queues = (0..=options.queues)
-            .map(|_| Monitor::spawn(Scheduler::new(backend.stream()?, lost.clone())))
+            .map(|_| Ok(Scheduler::new(stream()?, &health, &workers)))
             .collect::<Result<_>>()?;
-        Ok(Self(Arc::new(Inner {
+        Ok(Self(Arc::new(Slow::new(Inner {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             queues,
-            pools: MemoryKind::ALL.map(|kind| Pool::new(kind, options)),
+            orders_conflicts: options.orders_conflicts,
+            pools: MemoryKind::ALL.map(|kind| Pool::new(kind, options, &backend, &workers)),
+            health,
+            workers,
             executables: Cache::default(),
             clock: trace::Clock::default(),
             backend,
-        })))
+        }))))
     }
 
     /// The device's identity and limits.
@@ -89,8 +100,7 @@ impl Device {
 
     /// Pins host memory and wraps it as a [`MemoryKind::Pinned`] buffer, with no copy.
     ///
-    /// `owner` is dropped once the buffer and all work on it are gone, and must not wait for the
-    /// device then. Pass the `Vec` or mapping that owns the bytes, or `()`.
+    /// `owner` is dropped once the buffer and all work on it are gone. Pass the `Vec` or mapping that owns the bytes, or `()`.
     ///
     /// # Safety
     ///
@@ -128,12 +138,23 @@ impl Device {
         self.pool(kind).stats()
     }
 
+    /// How many bytes of the device's memory no one holds, in this process or another. Our
+    /// [pooled](MemoryStats::pooled) memory comes on top of that.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the backend cannot tell.
+    #[doc(alias = "cuMemGetInfo")]
+    pub fn available_memory(&self) -> Result<u64> {
+        self.backend().available_memory()
+    }
+
     /// Gives back pooled memory and cached executables that nothing uses.
     ///
     /// Unlike dropping a buffer, this may wait for the device.
     pub fn trim(&self) -> Result<()> {
         self.0.executables.trim();
-        self.0.pools.iter().for_each(Pool::trim);
+        self.0.pools.iter().for_each(|pool| pool.trim());
         self.backend().trim()
     }
 
@@ -143,7 +164,7 @@ impl Device {
     /// the host needs [`load_trusted`](Self::load_trusted).
     pub fn load(&self, image: &[u8]) -> Result<Executable> {
         let _span = trace::span(Activity::Load);
-        self.0.executables.get(self, Trust::None, image, || self.backend().load(image))
+        self.0.executables.get(self, Trust::None, image, || self.with_room(|it| it.load(image)))
     }
 
     /// Like [`load`](Self::load), but also takes images that run code on the host as they load.
@@ -154,7 +175,7 @@ impl Device {
     pub unsafe fn load_trusted(&self, image: &[u8]) -> Result<Executable> {
         let _span = trace::span(Activity::Load);
         // SAFETY: the caller vouches for the image.
-        let load = || unsafe { self.backend().load_trusted(image) };
+        let load = || self.with_room(|backend| unsafe { backend.load_trusted(image) });
         self.0.executables.get(self, Trust::HostCode, image, load)
     }
 
@@ -172,12 +193,28 @@ impl Device {
         &*self.0.backend
     }
 
-    pub(crate) fn pool(&self, kind: MemoryKind) -> &Pool {
+    /// Calls the backend, with idle memory released if it runs out.
+    pub(crate) fn with_room<T>(
+        &self,
+        call: impl Fn(&dyn backend::Device) -> Result<T>,
+    ) -> Result<T> {
+        with_room(&self.info().uri, || call(self.backend()))
+    }
+
+    pub(crate) fn pool(&self, kind: MemoryKind) -> &Arc<Pool> {
         &self.0.pools[kind as usize]
     }
 
     pub(crate) fn scheduler(&self, queue: usize) -> &Arc<Scheduler> {
-        self.0.queues[queue].scheduler()
+        &self.0.queues[queue]
+    }
+
+    pub(crate) fn orders_conflicts(&self) -> bool {
+        self.0.orders_conflicts
+    }
+
+    pub(crate) fn check_not_lost(&self) -> Result<()> {
+        self.0.health.check()
     }
 
     /// The hidden queue on which staged copies never wait behind the user's kernels.
@@ -204,6 +241,14 @@ impl Device {
     }
 }
 
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.queues.iter().for_each(|queue| queue.close());
+        self.workers.close();
+        self.pools.iter().for_each(|pool| pool.trim());
+    }
+}
+
 impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
@@ -221,17 +266,22 @@ impl fmt::Debug for Device {
 /// The URI options that every driver has.
 pub(crate) struct Options {
     queues: usize,
+    orders_conflicts: bool,
     pub(crate) pools: bool,
     pub(crate) memory_limit: usize,
 }
 
 impl Options {
-    pub(crate) const KEYS: &[&str] = &["queues", "pools", "memory_limit"];
+    /// All the keys of a driver that has these of its `own`.
+    pub(crate) fn keys<'a>(own: &[&'a str]) -> Vec<&'a str> {
+        [&["queues", "pools", "memory_limit"], own, &["after_conflicts"]].concat()
+    }
 
     pub(crate) fn parse(uri: &Uri<'_>) -> Result<Self> {
         let queues = uri.option("queues")?.unwrap_or(4);
         ensure!((1..=64).contains(&queues), OutOfRange, "queues={queues} is not from 1 to 64");
         let memory_limit = uri.option("memory_limit")?.unwrap_or(usize::MAX);
-        Ok(Self { queues, pools: uri.pools()?, memory_limit })
+        let orders_conflicts = uri.choice("after_conflicts", &[("off", false), ("on", true)])?;
+        Ok(Self { queues, orders_conflicts, pools: uri.pools()?, memory_limit })
     }
 }

@@ -20,6 +20,7 @@
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
+use crate::memory::Loan;
 use crate::{Buffer, Device, MemoryKind, Result, ensure, error};
 
 /// A buffer seen as a dense array in row-major order.
@@ -102,7 +103,7 @@ impl Tensor {
     pub fn export(&self) -> Result<NonNull<ManagedTensor>> {
         /// What the pointers of an exported tensor lead to.
         struct Context {
-            _buffer: Buffer,
+            _loan: Loan,
             shape: Vec<i64>,
             strides: Vec<i64>,
         }
@@ -112,9 +113,10 @@ impl Tensor {
         }
 
         let place = place(self.buffer.device(), self.buffer.kind())?;
+        let _loan = Loan::new(&self.buffer)?;
         let address = if self.buffer.is_empty() { 0 } else { self.buffer.address()? };
         let shape: Vec<_> = self.shape.iter().map(|&len| len as i64).collect();
-        let context = Context { _buffer: self.buffer.clone(), strides: strides(&shape), shape };
+        let context = Context { _loan, strides: strides(&shape), shape };
         Ok(NonNull::from(Box::leak(Box::new(ManagedTensor {
             version: VERSION,
             deleter: Some(deleter),

@@ -28,13 +28,14 @@ impl Driver {
     /// | key | values | default | meaning |
     /// |---|---|---|---|
     /// | `queues` | 1 to 64 | 4 | how many [queues](Device::queue) it has |
-    /// | `pools` | `on`, `off` | `on` | whether freed memory is kept until [trimmed](Device::trim) |
+    /// | `pools` | `on`, `off` | `on` | whether freed memory is kept for reuse |
     /// | `memory_limit` | bytes | none | the most device memory it will hold |
+    /// | `after_conflicts` | `on`, `off` | `off` | whether every submission runs [after its conflicts](crate::Submission::after_conflicts) |
     pub fn open(&self, uri: &str) -> Result<Device> {
         let (uri, name) = (Uri::parse(uri)?, self.name());
         let scheme = uri.scheme();
         ensure!(scheme == name, NotFound, "the {name} driver cannot open {scheme:?} devices");
-        uri.check_keys(&[device::Options::KEYS, self.0.options()].concat())?;
+        uri.check_keys(&device::Options::keys(self.0.options()))?;
         let options = device::Options::parse(&uri)?;
         Device::new(self.0.open(&uri)?, &options)
     }

@@ -5,8 +5,9 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use crate::memory::Allocation;
+use crate::slow::Slow;
 use crate::sync::Mutex;
-use crate::{Buffer, Device, Kernel, KernelInfo, Result, backend, ensure, error};
+use crate::{Buffer, Device, Kernel, KernelInfo, MemoryKind, Result, backend, ensure, error};
 
 /// Kernels loaded on a device, from [`Device::load`].
 #[derive(Clone)]
@@ -17,20 +18,44 @@ pub struct Executable {
 
 /// An executable without its device, which the device can therefore cache.
 pub(crate) struct Loaded {
-    pub(crate) backend: Box<dyn backend::Executable>,
+    pub(crate) backend: Slow<Box<dyn backend::Executable>>,
+    /// Whether someone has vouched for the addresses that it gives.
+    is_trusted: bool,
     by_name: HashMap<String, usize>,
     /// One allocation per global, so that hazards between its buffers are seen.
     globals: Mutex<HashMap<String, Weak<Allocation>>>,
 }
 
 impl Executable {
+    /// An executable that keeps the contracts of its traits.
     pub(crate) fn uncached(device: &Device, backend: Box<dyn backend::Executable>) -> Result<Self> {
+        Self::new(device, backend, true)
+    }
+
+    /// An executable that safe code has made.
+    pub(crate) fn untrusted(
+        device: &Device,
+        backend: Box<dyn backend::Executable>,
+    ) -> Result<Self> {
+        Self::new(device, backend, false)
+    }
+
+    fn new(
+        device: &Device,
+        backend: Box<dyn backend::Executable>,
+        is_trusted: bool,
+    ) -> Result<Self> {
         let mut by_name = HashMap::new();
         for (index, KernelInfo { name, .. }) in backend.kernels().iter().enumerate() {
             let is_new = by_name.insert(name.clone(), index).is_none();
             ensure!(is_new, InvalidArgument, "two kernels are named {name:?}");
         }
-        let loaded = Arc::new(Loaded { backend, by_name, globals: Mutex::default() });
+        let loaded = Arc::new(Loaded {
+            backend: Slow::new(backend),
+            is_trusted,
+            by_name,
+            globals: Mutex::default(),
+        });
         Ok(Self { loaded, device: device.clone() })
     }
 
@@ -76,7 +101,13 @@ impl Executable {
             return Ok(Buffer::new(allocation));
         }
         let (memory, len) = self.loaded.backend.global(name)?;
-        let allocation = Allocation::borrowed(&self.device, memory, len, self.loaded.clone());
+        ensure!(
+            self.loaded.is_trusted,
+            FailedPrecondition,
+            "nothing vouches for the address of {name:?}: use `new_executable_with_globals`"
+        );
+        let owner = self.loaded.clone();
+        let allocation = Allocation::borrowed(&self.device, MemoryKind::Device, memory, len, owner);
         globals.insert(name.to_owned(), Arc::downgrade(&allocation));
         Ok(Buffer::new(allocation))
     }

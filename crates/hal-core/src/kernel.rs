@@ -73,7 +73,7 @@ impl Kernel {
     pub(crate) fn new(device: &Device, executable: &Arc<Loaded>, index: usize) -> Result<Self> {
         let info = &executable.backend.kernels()[index];
         let configured = Configured {
-            backend: executable.backend.kernel(index)?.into(),
+            backend: device.with_room(|_| executable.backend.kernel(index))?.into(),
             launch: declared(info),
             info: info.clone(),
             max_grid: device.info().limits.grid,

@@ -54,7 +54,10 @@ mod misuse;
 mod queue;
 mod record;
 mod schedule;
+mod slow;
 mod sync;
+mod unreturned;
+mod workers;
 
 pub use bytemuck::Pod;
 pub use channel::Channel;
@@ -66,9 +69,10 @@ pub use info::{DeviceInfo, Features, Limits};
 pub use ir::Order;
 pub use kernel::{Dimensions, Kernel, Occupancy};
 pub use layout::{KernelInfo, Param, SourceLocation};
-pub use memory::{Buffer, Mapping, MemoryKind, MemoryStats};
-pub use queue::{Queue, Submission};
+pub use memory::{Buffer, HostBuffer, Mapping, MemoryKind, MemoryStats};
+pub use queue::{Queue, Readback, Submission};
 pub use record::{
     Arg, AsArg, Collective, CommandBuffer, ElementType, Operand, Recorder, Reduction, Slot,
 };
 pub use schedule::{Completion, Semaphore, Timepoint, Wait};
+pub use unreturned::take_drop_errors;

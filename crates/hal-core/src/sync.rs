@@ -8,11 +8,11 @@ use loom::sync as imp;
 use std::sync as imp;
 #[cfg(not(loom))]
 pub(crate) use std::sync::OnceLock;
-use std::sync::PoisonError;
+use std::sync::{PoisonError, TryLockError};
 use std::time::Duration;
 
 pub(crate) use imp::MutexGuard;
-pub(crate) use imp::atomic::AtomicU64;
+pub(crate) use imp::atomic::{AtomicBool, AtomicU64};
 
 #[derive(Default)]
 pub(crate) struct Mutex<T>(imp::Mutex<T>);
@@ -24,6 +24,14 @@ impl<T> Mutex<T> {
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        match self.0.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(error)) => Some(error.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 }
 

@@ -20,7 +20,9 @@ pub use collectives::{CollectiveCall, CollectiveGroup, CollectiveOp};
 pub use uri::Uri;
 
 pub use crate::ir::{Argument, Command, CommandList, Dispatch, Extent, Launch, Native, Region};
+pub use crate::memory::with_room;
 pub use crate::record::record_native;
+pub use crate::unreturned::report_drop_error;
 use crate::{DeviceInfo, KernelInfo, MemoryKind, Occupancy, Result, error};
 
 /// Lists and opens one kind of device.
@@ -65,6 +67,11 @@ pub unsafe trait Device: Any + Send + Sync {
     ///
     /// The bytes stay valid until the result is dropped.
     unsafe fn import(&self, kind: MemoryKind, address: u64, len: usize) -> Result<Box<dyn Memory>>;
+
+    /// How many bytes of the device's memory no one holds.
+    fn available_memory(&self) -> Result<u64> {
+        Err(error!(Unsupported, "the device does not tell how much of its memory is free"))
+    }
 
     /// Returns to the system whatever freed memory the backend still holds.
     fn trim(&self) -> Result<()> {
@@ -237,8 +244,22 @@ pub fn new_driver(driver: impl Driver + 'static) -> crate::Driver {
 
 /// Makes the handle for code that did not come from an image.
 ///
-/// Its kernels must be of the type that `device`'s backend expects.
+/// Its kernels must be of the type that `device`'s backend expects. Its
+/// [globals](Executable::global) are refused, since safe code could give them any address.
 pub fn new_executable(
+    device: &crate::Device,
+    executable: impl Executable + 'static,
+) -> Result<crate::Executable> {
+    crate::Executable::untrusted(device, Box::new(executable))
+}
+
+/// Like [`new_executable`], for code that has global variables.
+///
+/// # Safety
+///
+/// - Each global is that many bytes of `device`'s memory, valid while the executable lives.
+/// - No two globals overlap, and nothing but the device's commands touches them.
+pub unsafe fn new_executable_with_globals(
     device: &crate::Device,
     executable: impl Executable + 'static,
 ) -> Result<crate::Executable> {

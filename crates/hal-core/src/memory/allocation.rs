@@ -1,4 +1,4 @@
-//! The memory behind buffers, and the record of who is using it.
+//! The memory behind buffers.
 //!
 //! Every submission *claims* the bytes it touches until it is done. Claims are what make the safe
 //! API safe: a mapping or a download waits for them, and a dealloca is ordered after them.
@@ -9,65 +9,60 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Poll;
 
-use smallvec::SmallVec;
-
-use super::pool::Block;
-use super::{MemoryKind, Shortage};
+use super::pool::{Block, Ticket};
+use super::standing::StandingClaim;
+use super::usage::Usage;
+use super::{MemoryKind, Shortage, Touch};
 use crate::backend::Memory;
 use crate::ir::Access;
-use crate::schedule::{Dependencies, Need};
+use crate::schedule::{Admission, Need};
+use crate::slow::Slow;
 use crate::sync::Mutex;
 use crate::{Device, Result, Timepoint, ensure, error};
 
 pub(crate) struct Allocation {
     pub(crate) kind: MemoryKind,
     pub(crate) len: usize,
-    /// Whether dropping it only returns a block to a pool.
-    pub(crate) drops_quickly: bool,
     /// 0 when empty, or until the alloca is issued. Its timepoint publishes the value.
     address: AtomicU64,
     /// The end of the alloca that this came from. Every use waits for it.
     alloca: Option<Timepoint>,
-    state: Mutex<State>,
+    pub(super) usage: Mutex<Usage>,
+    pub(super) backing: Mutex<Option<Backing>>,
     pub(crate) device: Device,
 }
 
-#[derive(Default)]
-struct State {
-    backing: Option<Backing>,
-    /// Finished claims are dropped when the list is full.
-    claims: SmallVec<[Claim; 4]>,
-    mapped: Vec<Range<usize>>,
-    deallocated: bool,
-}
-
-enum Backing {
+pub(super) enum Backing {
     Pooled(Block),
-    /// The fields drop in order: the device lets go of the bytes, then their owner does.
-    Borrowed {
-        memory: Box<dyn Memory>,
-        _owner: Box<dyn Send>,
-    },
+    Borrowed(Slow<Borrowed>),
 }
 
-struct Claim {
-    range: Range<usize>,
-    access: Access,
-    until: Timepoint,
+/// The fields drop in order: the device lets go of the bytes, then their owner does.
+pub(super) struct Borrowed {
+    memory: Box<dyn Memory>,
+    _owner: Box<dyn Send>,
 }
 
 impl Allocation {
-    fn new(device: &Device, kind: MemoryKind, len: usize, backing: Option<Backing>) -> Self {
-        let address = backing.as_ref().map_or(0, |backing| backing.memory().address()).into();
-        let drops_quickly =
-            device.pool(kind).keeps_blocks && !matches!(backing, Some(Backing::Borrowed { .. }));
-        let state = Mutex::new(State { backing, ..State::default() });
-        Self { kind, len, drops_quickly, address, alloca: None, state, device: device.clone() }
+    pub(super) fn new(
+        device: &Device,
+        kind: MemoryKind,
+        len: usize,
+        backing: Option<Backing>,
+    ) -> Self {
+        Self {
+            kind,
+            len,
+            address: backing.as_ref().map_or(0, |backing| backing.memory().address()).into(),
+            alloca: None,
+            usage: Mutex::default(),
+            backing: Mutex::new(backing),
+            device: device.clone(),
+        }
     }
 
     pub(crate) fn pooled(device: &Device, kind: MemoryKind, len: usize) -> Result<Arc<Self>> {
-        let block = (len > 0).then(|| device.pool(kind).take(device, len, None)).transpose();
-        let block = block.map_err(|shortage| shortage.error)?;
+        let block = (len > 0).then(|| device.pool(kind).take_now(device, len)).transpose()?;
         Ok(Arc::new(Self::new(device, kind, len, block.map(Backing::Pooled))))
     }
 
@@ -95,19 +90,19 @@ impl Allocation {
         ensure!(fits, InvalidArgument, "cannot import {len} bytes at address {address:#x}");
         // SAFETY: `owner` is dropped only after the memory.
         let memory = unsafe { device.backend().import(kind, address, len) }?;
-        let backing = Backing::Borrowed { memory, _owner: Box::new(owner) };
-        Ok(Arc::new(Self::new(device, kind, len, Some(backing))))
+        Ok(Self::borrowed(device, kind, memory, len, owner))
     }
 
-    /// Device memory that lives as long as `owner`.
+    /// Memory that lives as long as `owner`.
     pub(crate) fn borrowed(
         device: &Device,
+        kind: MemoryKind,
         memory: Box<dyn Memory>,
         len: usize,
         owner: impl Send + 'static,
     ) -> Arc<Self> {
-        let backing = Backing::Borrowed { memory, _owner: Box::new(owner) };
-        Arc::new(Self::new(device, MemoryKind::Device, len, Some(backing)))
+        let borrowed = Slow::new(Borrowed { memory, _owner: Box::new(owner) });
+        Arc::new(Self::new(device, kind, len, Some(Backing::Borrowed(borrowed))))
     }
 
     /// The same bytes with no claims on them, for work done under a claim that the caller holds.
@@ -123,7 +118,7 @@ impl Allocation {
 
     /// The address, for code outside the scheduler's ordering.
     pub(super) fn export(&self) -> Result<u64> {
-        self.state.lock().check_live()?;
+        self.usage.lock().rules().check_live()?;
         match self.alloca.as_ref().map_or(Poll::Ready(Ok(())), Timepoint::query) {
             Poll::Ready(outcome) => outcome.map(|()| self.address()),
             Poll::Pending => {
@@ -137,19 +132,28 @@ impl Allocation {
         (self.address() + offset as u64).is_multiple_of(alignment.into())
     }
 
-    /// Claims `range` for a job until `done`.
-    pub(crate) fn claim(
+    /// Claims bytes for a job, and then keeps the standing claim that `stand` may give.
+    pub(super) fn claim_and_stand(
         &self,
-        range: Range<usize>,
-        access: Access,
-        done: &Timepoint,
-        waits: &mut Dependencies,
+        touch: &Touch,
+        admission: &mut Admission<'_>,
+        stand: impl FnOnce() -> Option<StandingClaim>,
     ) -> Result<()> {
-        let mut state = self.state.lock();
-        state.check_usable(&range)?;
-        state.push(Claim { range, access, until: done.clone() });
-        self.wait_for_alloca(waits);
+        let mut usage = self.usage.lock();
+        usage.check(touch)?;
+        usage.claim(touch, admission.done);
+        if !self.follow_alloca(admission)
+            && let Some(claim) = stand()
+        {
+            usage.stand(claim);
+        }
         Ok(())
+    }
+
+    /// Makes a job depend on the alloca, and says so, unless that has succeeded already.
+    fn follow_alloca(&self, admission: &mut Admission<'_>) -> bool {
+        let unfinished = self.alloca.as_ref().filter(|alloca| alloca.outcome() != Some(Ok(())));
+        unfinished.inspect(|&alloca| admission.needs.push(alloca.clone(), Need::Success)).is_some()
     }
 
     /// Runs `access_bytes` once earlier work that conflicts with it is done.
@@ -159,36 +163,42 @@ impl Allocation {
         access: Access,
         access_bytes: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let done = Timepoint::new();
-        let earlier = {
-            let mut state = self.state.lock();
-            state.check_usable(&range)?;
-            let earlier = state.conflicts(&range, access);
-            state.push(Claim { range, access, until: done.clone() });
-            earlier
-        };
-        let result = self.wait_for(&earlier).and_then(|()| access_bytes());
-        done.settle(&Ok(()));
-        result
+        let touch = Touch::all_of(range, access);
+        let claim = HostClaim(Timepoint::new());
+        let mut usage = self.usage.lock();
+        usage.check(&touch)?;
+        let earlier = usage.claims().conflicts(&touch.range, access);
+        usage.claim(&touch, &claim.0);
+        drop(usage);
+        self.wait_for(&earlier)?;
+        access_bytes()
     }
 
-    /// Gives the host sole use of `range` until [`unmap`](Self::unmap), once earlier work is done.
+    /// Gives the host sole use of some bytes until [`unmap`](Self::unmap), once earlier work is done.
     pub(super) fn map(&self, range: Range<usize>) -> Result<NonNull<u8>> {
-        let (host, earlier) = {
-            let mut state = self.state.lock();
-            let host = state.backing.as_ref().and_then(|backing| backing.memory().host());
-            let host = host.ok_or_else(|| error!(Internal, "the backend gave no host address"))?;
-            state.check_usable(&range)?;
-            state.mapped.push(range.clone());
-            (host, state.conflicts(&range, Access::Write))
-        };
+        let host = self.backing.lock().as_ref().and_then(|backing| backing.memory().host());
+        let host = host.ok_or_else(|| error!(Internal, "the backend gave no host address"))?;
+        let mut usage = self.usage.lock();
+        usage.check(&Touch::all_of(range.clone(), Access::Write))?;
+        let earlier = usage.map(&range);
+        drop(usage);
         self.wait_for(&earlier).inspect_err(|_| self.unmap(&range))?;
         // SAFETY: a buffer's range lies within its allocation.
         Ok(unsafe { host.add(range.start) })
     }
 
     pub(super) fn unmap(&self, range: &Range<usize>) {
-        self.state.lock().mapped.retain(|mapped| mapped != range);
+        self.usage.lock().unmap(range);
+    }
+
+    /// Waits for `claims` to end. Their failure leaves the bytes usable, unless the device is lost.
+    pub(super) fn wait_for(&self, claims: &[Timepoint]) -> Result<()> {
+        if let Some(alloca) = &self.alloca {
+            alloca.wait_for_end()?;
+            alloca.wait()?;
+        }
+        claims.iter().try_for_each(Timepoint::wait_for_end)?;
+        self.device.check_not_lost()
     }
 
     /// Supplies an alloca's memory, in the order of `queue`'s stream.
@@ -196,106 +206,94 @@ impl Allocation {
         if self.len > 0 {
             let block = self.device.pool(self.kind).take(&self.device, self.len, Some(queue))?;
             self.address.store(block.memory.address(), Ordering::Relaxed);
-            self.state.lock().backing = Some(Backing::Pooled(block));
+            *self.backing.lock() = Some(Backing::Pooled(block));
         }
         Ok(())
     }
 
     /// Refuses new claims, and orders a dealloca after the existing ones.
-    pub(crate) fn begin_dealloca(&self, waits: &mut Dependencies) -> Result<()> {
+    pub(crate) fn begin_dealloca(&self, admission: &mut Admission<'_>) -> Result<()> {
         ensure!(
             self.alloca.is_some(),
             InvalidArgument,
             "the buffer is not from an alloca: drop it instead"
         );
-        let mut state = self.state.lock();
-        state.check_live()?;
-        state.deallocated = true;
-        // Newest first: a held job watches the first open one, and the rest usually end sooner.
-        let open = state.claims.iter().rev().filter(|claim| claim.is_open());
-        waits.extend(open.map(|claim| (claim.until.clone(), Need::Order)));
-        self.wait_for_alloca(waits);
+        let mut usage = self.usage.lock();
+        usage.rules().check_live()?;
+        usage.check_not_lent()?;
+        usage.change_rules().is_deallocated = true;
+        usage.claims().each_open(|end| admission.needs.push(end.clone(), Need::Order));
+        self.follow_alloca(admission);
         Ok(())
     }
 
     /// Makes the buffer usable again after a dealloca that never ran.
     pub(crate) fn cancel_dealloca(&self) {
-        self.state.lock().deallocated = false;
+        self.usage.lock().change_rules().is_deallocated = false;
     }
 
-    /// Returns the memory to its pool, for use after `after` has run on its queue.
-    pub(crate) fn release(&self, after: Option<(usize, Timepoint)>) {
-        let backing = self.state.lock().backing.take();
-        if let Some(Backing::Pooled(block)) = backing {
-            self.device.pool(self.kind).put(&self.device, block, after);
-        }
-    }
-
-    fn wait_for_alloca(&self, waits: &mut Dependencies) {
-        let unfinished = self.alloca.iter().filter(|alloca| alloca.outcome() != Some(Ok(())));
-        waits.extend(unfinished.map(|alloca| (alloca.clone(), Need::Success)));
-    }
-
-    /// Waits for `claims` to end. Their failure leaves the bytes usable, unless the device is lost.
-    fn wait_for(&self, claims: &[Timepoint]) -> Result<()> {
-        self.alloca.iter().try_for_each(Timepoint::wait)?;
-        claims.iter().for_each(|claim| _ = claim.wait());
-        self.device.scheduler(0).check_not_lost()
+    /// Returns an alloca's memory to its pool, for later work on `queue` alone until `dealloca` ends.
+    pub(crate) fn release_in_order(&self, queue: usize, dealloca: &Timepoint) -> Option<Ticket> {
+        let Backing::Pooled(block) = self.backing.lock().take()? else { return None };
+        Some(self.device.pool(self.kind).put_in_order(&self.device, block, queue, dealloca))
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.release(None);
-    }
-}
-
-impl State {
-    fn check_live(&self) -> Result<()> {
-        ensure!(!self.deallocated, FailedPrecondition, "the buffer was given to dealloca");
-        Ok(())
-    }
-
-    fn check_usable(&self, range: &Range<usize>) -> Result<()> {
-        if let Some(mapped) = self.mapped.iter().find(|mapped| overlap(mapped, range)) {
-            return Err(error!(
-                FailedPrecondition,
-                "bytes {mapped:?} of the buffer are mapped: drop the mapping first"
-            ));
+        let backing = self.backing.lock().take();
+        if let Some(Backing::Pooled(block)) = backing {
+            self.device.pool(self.kind).put(&self.device, block);
         }
-        self.check_live()
-    }
-
-    fn push(&mut self, claim: Claim) {
-        if self.claims.len() == self.claims.capacity() {
-            self.claims.retain(|claim| claim.is_open());
-            self.claims.reserve(self.claims.len()); // Keeps these sweeps amortized.
-        }
-        self.claims.push(claim);
-    }
-
-    fn conflicts(&self, range: &Range<usize>, access: Access) -> Vec<Timepoint> {
-        let conflicting = self.claims.iter().filter(|claim| {
-            claim.access.max(access) == Access::Write
-                && overlap(&claim.range, range)
-                && claim.is_open()
-        });
-        conflicting.map(|claim| claim.until.clone()).collect()
-    }
-}
-
-impl Claim {
-    fn is_open(&self) -> bool {
-        self.until.outcome().is_none()
     }
 }
 
 impl Backing {
-    fn memory(&self) -> &dyn Memory {
+    pub(super) fn memory(&self) -> &dyn Memory {
         match self {
-            Self::Pooled(Block { memory, .. }) | Self::Borrowed { memory, .. } => &**memory,
+            Self::Pooled(block) => &*block.memory,
+            Self::Borrowed(borrowed) => &*borrowed.memory,
         }
     }
+}
+
+/// Ends when it is dropped, by a panic too.
+struct HostClaim(Timepoint);
+
+impl Drop for HostClaim {
+    fn drop(&mut self) {
+        self.0.settle(&Ok(()));
+    }
+}
+
+/// Claims all that a job touches, and orders it after earlier conflicts if it asks for that.
+pub(crate) fn claim_all<'a>(
+    touches: impl Iterator<Item = (&'a Arc<Allocation>, Touch)>,
+    admission: &mut Admission<'_>,
+) -> Result<()> {
+    let mut writes = Vec::new();
+    for (allocation, touch) in touches {
+        let mut usage = allocation.usage.lock();
+        usage.check(&touch)?;
+        if admission.follows_conflicts {
+            let claims = usage.claims();
+            let earlier = claims.conflicts(&touch.range, touch.access);
+            for end in earlier.into_iter().filter(|end| !end.is(admission.done)) {
+                admission.needs.push(end, Need::StrictOrder);
+            }
+            if touch.access == Access::Write {
+                writes.push((allocation, touch.range.clone(), claims.seen()));
+            }
+        }
+        usage.claim(&touch, admission.done);
+        allocation.follow_alloca(admission);
+    }
+    // Now that it cannot be refused, the job ends only after all that it follows. So each write
+    // stands for those that it covers, and the next one has a single claim to follow.
+    for (allocation, range, seen) in writes {
+        allocation.usage.lock().claims().supersede(&range, seen, admission.done);
+    }
+    Ok(())
 }
 
 /// Whether two ranges share a byte.

@@ -78,10 +78,7 @@ impl Buffer {
 
     /// Copies the whole buffer to the host.
     pub fn download<T: Pod>(&self) -> Result<Vec<T>> {
-        let count = self.count::<T>()?;
-        let refuse =
-            |()| error!(ResourceExhausted, "the host has no room for {} bytes", self.len());
-        let mut data = bytemuck::try_zeroed_vec(count).map_err(refuse)?;
+        let mut data = self.room_on_host()?;
         self.download_into(&mut data)?;
         Ok(data)
     }
@@ -101,8 +98,15 @@ impl Buffer {
         Mapping::new(self)
     }
 
+    /// As many zeros as fill the buffer.
+    pub(super) fn room_on_host<T: Pod>(&self) -> Result<Vec<T>> {
+        let refuse =
+            |()| error!(ResourceExhausted, "the host has no room for {} bytes", self.len());
+        bytemuck::try_zeroed_vec(self.count::<T>()?).map_err(refuse)
+    }
+
     /// How many `T`s fill the buffer.
-    pub(super) fn count<T>(&self) -> Result<usize> {
+    pub(crate) fn count<T>(&self) -> Result<usize> {
         let (len, size, name) = (self.len(), size_of::<T>(), std::any::type_name::<T>());
         ensure!(
             size > 0 && len.is_multiple_of(size),

@@ -62,7 +62,9 @@ impl<T> DerefMut for Mapping<'_, T> {
 
 impl<T> Drop for Mapping<'_, T> {
     fn drop(&mut self) {
-        self.buffer.allocation.unmap(&self.buffer.range);
+        if !self.buffer.is_empty() {
+            self.buffer.allocation.unmap(&self.buffer.range);
+        }
     }
 }
 

@@ -2,15 +2,27 @@
 
 mod allocation;
 mod buffer;
+mod claims;
+mod host_buffer;
+#[cfg(feature = "dlpack")]
+mod loan;
 mod mapping;
 mod pool;
 pub(crate) mod staging;
+mod standing;
+mod usage;
 
-pub(crate) use allocation::{Allocation, overlap};
+pub(crate) use allocation::{Allocation, claim_all, overlap};
 pub use buffer::Buffer;
 pub(crate) use buffer::sub_range;
+pub use host_buffer::HostBuffer;
+#[cfg(feature = "dlpack")]
+pub(crate) use loan::Loan;
 pub use mapping::Mapping;
-pub(crate) use pool::{Block, Pool, Shortage};
+pub use pool::with_room;
+pub(crate) use pool::{Pool, Shortage, Ticket};
+pub(crate) use standing::Standing;
+pub(crate) use usage::Touch;
 
 /// Where a buffer's bytes live. Commands can use every kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,7 +48,7 @@ pub struct MemoryStats {
     pub used: usize,
     /// The most that `used` has been.
     pub peak: usize,
-    /// Bytes kept for reuse until [`Device::trim`](crate::Device::trim).
+    /// Bytes kept for reuse.
     pub pooled: usize,
     /// How many blocks make up `used`.
     pub allocations: usize,

@@ -2,20 +2,22 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use crate::ir::Access;
-use crate::memory::{Allocation, Shortage};
-use crate::schedule::{Action, Dependencies, Issued, Turn};
+use crate::memory::{Allocation, Shortage, Ticket, Touch, claim_all};
+use crate::schedule::{Action, Admission, Issued, Turn};
 use crate::{Buffer, Result, Timepoint};
 
-/// The claim under which a host call moves a buffer's bytes.
-pub(super) struct HostAccess {
-    pub(super) buffer: Buffer,
-    pub(super) access: Access,
-}
+/// The claims under which a host call moves buffers' bytes.
+pub(super) struct HostAccess(pub(super) SmallVec<[(Buffer, Access); 1]>);
 
 impl Action for HostAccess {
-    fn admit(&mut self, done: &Timepoint, waits: &mut Dependencies) -> Result<()> {
-        self.buffer.allocation.claim(self.buffer.range.clone(), self.access, done, waits)
+    fn admit(&mut self, admission: &mut Admission<'_>) -> Result<()> {
+        let touches = self.0.iter().map(|(buffer, access)| {
+            (&buffer.allocation, Touch::all_of(buffer.range.clone(), *access))
+        });
+        claim_all(touches, admission)
     }
 }
 
@@ -29,49 +31,43 @@ impl Action for Alloca {
         turn.wait()?;
         match self.allocation.commit(self.queue) {
             Ok(()) => Ok(Issued::All),
-            Err(Shortage { relief: Some(dealloca), .. }) => Ok(Issued::Nothing(dealloca)),
-            Err(Shortage { error, .. }) => Err(error.with_operation("alloca")),
+            Err(Shortage::Until(dealloca)) => Ok(Issued::Nothing(dealloca)),
+            Err(Shortage::Final(error)) => Err(error.with_operation("alloca")),
         }
-    }
-
-    fn finishes_quickly(&self) -> bool {
-        self.allocation.drops_quickly
     }
 }
 
 pub(super) struct Dealloca {
     allocation: Arc<Allocation>,
     queue: usize,
-    /// Its own end, once the memory has gone back to the pool.
-    issued: Option<Timepoint>,
+    is_issued: bool,
+    /// The block that it has put back in the pool.
+    freed: Option<Ticket>,
 }
 
 impl Dealloca {
     pub(super) fn new(allocation: Arc<Allocation>, queue: usize) -> Self {
-        Self { allocation, queue, issued: None }
+        Self { allocation, queue, is_issued: false, freed: None }
     }
 }
 
 impl Action for Dealloca {
-    fn admit(&mut self, _: &Timepoint, waits: &mut Dependencies) -> Result<()> {
-        self.allocation.begin_dealloca(waits).map_err(|error| error.with_operation("dealloca"))
+    fn admit(&mut self, admission: &mut Admission<'_>) -> Result<()> {
+        self.allocation.begin_dealloca(admission).map_err(|error| error.with_operation("dealloca"))
     }
 
     fn issue(&mut self, turn: &mut Turn<'_>, done: &Timepoint) -> Result<Issued> {
         turn.wait()?;
-        self.allocation.release(Some((self.queue, done.clone())));
-        self.issued = Some(done.clone());
+        self.freed = self.allocation.release_in_order(self.queue, done);
+        self.is_issued = true;
         Ok(Issued::All)
     }
 
-    fn finishes_quickly(&self) -> bool {
-        self.allocation.drops_quickly
-    }
-
     fn finish(&mut self, outcome: Result<()>) -> Result<()> {
-        match &self.issued {
-            Some(done) => self.allocation.device.pool(self.allocation.kind).dealloca_finished(done),
-            None => self.allocation.cancel_dealloca(),
+        if let Some(ticket) = self.freed.take() {
+            self.allocation.device.pool(self.allocation.kind).dealloca_finished(ticket);
+        } else if !self.is_issued {
+            self.allocation.cancel_dealloca();
         }
         outcome
     }

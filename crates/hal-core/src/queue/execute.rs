@@ -5,8 +5,9 @@ use std::time::Instant;
 use smallvec::SmallVec;
 
 use crate::backend::Work;
+use crate::memory::claim_all;
 use crate::record::{Segment, Source, Step};
-use crate::schedule::{Action, Dependencies, Issued, Need, Turn};
+use crate::schedule::{Action, Admission, HEAVY, Issued, Need, Turn};
 use crate::{Buffer, CommandBuffer, MemoryKind, Result, Timepoint};
 
 pub(super) struct Execute {
@@ -38,6 +39,10 @@ impl Execute {
         }
     }
 
+    pub(super) fn bind(&mut self, buffer: &Buffer) {
+        self.bindings.push(buffer.clone());
+    }
+
     fn begin(&mut self) -> Result<()> {
         let recorded = &*self.commands.0;
         for channel in &recorded.channels {
@@ -58,10 +63,21 @@ impl Execute {
     unsafe fn run(&self, segment: &Segment, turn: &mut Turn<'_>) -> Result<Issued> {
         let recorded = &*self.commands.0;
         let all = &recorded.table.entries;
-        let table: SmallVec<[u64; 32]> = match &segment.entries {
-            None => all.iter().map(|entry| self.address(&entry.source)).collect(),
-            Some(some) => some.iter().map(|&it| self.address(&all[it as usize].source)).collect(),
-        };
+        let mut table = SmallVec::<[u64; 32]>::new();
+        match (&segment.entries, &recorded.standing) {
+            (Some(some), _) => {
+                table.extend(some.iter().map(|&it| self.address(&all[it as usize].source)))
+            }
+            (None, None) => table.extend(all.iter().map(|entry| self.address(&entry.source))),
+            (None, Some(_)) => {
+                // An allocation never moves once work on it has been issued.
+                let first = || all.iter().map(|entry| self.address(&entry.source)).collect();
+                table.extend_from_slice(recorded.first_table.get_or_init(first));
+                for index in recorded.table.varying() {
+                    table[index] = self.address(&all[index].source);
+                }
+            }
+        }
         let (commands, prepared) = (&segment.list, &*segment.prepared);
         let work = Work { commands, prepared, table: &table, serial: self.serial };
         // SAFETY: `Queue::submit` checked the device. `self` holds the commands and their memory,
@@ -86,23 +102,29 @@ impl Execute {
 }
 
 impl Action for Execute {
-    fn bind(&mut self, buffer: &Buffer) -> Result<()> {
-        self.bindings.push(buffer.clone());
-        Ok(())
-    }
-
     fn check(&mut self) -> Result<()> {
         self.serial = self.commands.0.check_bindings(&self.bindings)?;
         Ok(())
     }
 
-    fn admit(&mut self, done: &Timepoint, waits: &mut Dependencies) -> Result<()> {
-        for entry in &self.commands.0.table.entries {
-            if let Some((allocation, range)) = entry.locate(&self.bindings, &entry.touched) {
-                allocation.claim(range, entry.access, done, waits)?;
+    fn admit(&mut self, admission: &mut Admission<'_>) -> Result<()> {
+        let recorded = &*self.commands.0;
+        let table = &recorded.table;
+        match &recorded.standing {
+            Some(standing) if !admission.follows_conflicts => {
+                standing.claim(admission)?;
+                claim_all(table.slots().filter_map(|it| it.touch(&self.bindings)), admission)
+            }
+            _ => {
+                claim_all(table.entries.iter().filter_map(|it| it.touch(&self.bindings)), admission)
             }
         }
-        Ok(())
+    }
+
+    fn weight(&self) -> usize {
+        let list = &self.commands.0.list;
+        // A native operation is the user's code, and a collective may wait for the other ranks.
+        if list.has_natives() { HEAVY } else { list.len() }
     }
 
     fn issue(&mut self, turn: &mut Turn<'_>, _: &Timepoint) -> Result<Issued> {
@@ -128,10 +150,6 @@ impl Action for Execute {
             }
         }
         turn.wait().map(|()| Issued::All)
-    }
-
-    fn finishes_quickly(&self) -> bool {
-        self.commands.0.drops_quickly && self.bindings.iter().all(|it| it.allocation.drops_quickly)
     }
 
     fn finish(&mut self, outcome: Result<()>) -> Result<()> {

@@ -2,19 +2,19 @@
 
 mod actions;
 mod execute;
+mod host;
+mod readback;
 mod submission;
 
 use std::fmt;
-use std::fs::File;
-use std::sync::Arc;
 
-use self::actions::{Alloca, Dealloca, HostAccess};
+use self::actions::{Alloca, Dealloca};
 use self::execute::Execute;
+pub use self::readback::Readback;
 pub use self::submission::Submission;
-use crate::ir::Access;
-use crate::memory::{Allocation, staging};
-use crate::schedule::{Action, Barrier, Completion, Timepoint};
-use crate::{Arg, Buffer, CommandBuffer, Device, Dimensions, Kernel, Pod, Recorder, Result};
+use crate::memory::Allocation;
+use crate::schedule::{Action, Barrier, Timepoint};
+use crate::{Arg, Buffer, CommandBuffer, Device, Dimensions, Kernel, Pod, Recorder, Result, Wait};
 
 /// One of a device's independent lines of work, from [`Device::queue`].
 ///
@@ -95,55 +95,34 @@ impl Queue {
     }
 
     /// Frees the whole of an [`alloca`](Self::alloca)'s memory in queue order, after all work
-    /// already sent that uses it. Later uses are refused, unless the dealloca fails.
+    /// already sent that uses it. Later uses are refused, unless the dealloca fails. Memory that is
+    /// lent through DLPack is refused.
     pub fn dealloca(&self, buffer: &Buffer) -> Submission {
         let owned = self.device.check_owns("the buffer", buffer.device());
         self.start(owned.map(|()| Dealloca::new(buffer.allocation.clone(), self.index)))
+            .after_conflicts()
     }
 
-    /// Calls `function` on the host, on a thread of this queue's own. An error or a panic fails
-    /// the submission.
+    /// A wait that ends once fewer than `limit` of the submissions sent so far are unfinished, not
+    /// counting [unordered](Submission::unordered) ones. A `limit` of 0 is like 1.
     ///
-    /// A queue's calls, uploads and file transfers run one at a time, so the function must not wait
-    /// for another of them, nor for work that is ordered after it.
-    pub fn call(&self, function: impl FnOnce() -> Result<()> + Send + 'static) -> Submission {
-        self.call_deferred(|completion| completion.finish(function()))
+    /// Sending never waits, so this is what keeps a loop from running ahead without end.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// # let (queue, buffer) = (device.queue(0), device.allocate(4)?);
+    /// for step in 0..1000u32 {
+    ///     queue.room(8).wait()?; // or `.await?`
+    ///     queue.fill(&buffer, step).send()?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn room(&self, limit: usize) -> Wait<()> {
+        self.device.scheduler(self.index).room(limit)
     }
 
-    /// Like [`call`](Self::call), but the submission ends when the function, or anyone it passes
-    /// the [`Completion`] to, says so: before its work to let the queue go on, or long after.
-    pub fn call_deferred(&self, function: impl FnOnce(Completion) + Send + 'static) -> Submission {
-        self.barrier().on_host(Box::new(function))
-    }
-
-    /// Overwrites all of `target` with `bytes`, which are kept until then rather than copied now.
-    pub fn upload(&self, bytes: impl AsRef<[u8]> + Send + 'static, target: &Buffer) -> Submission {
-        let checked = target.check_len("upload", bytes.as_ref().len());
-        self.host_access(checked, target, Access::Write, move |target| {
-            let bytes = bytes.as_ref();
-            target.check_len("upload", bytes.len())?;
-            staging::upload_bytes(target, bytes)
-        })
-    }
-
-    /// Fills all of `target` from `file`, starting at byte `offset` of the file.
-    pub fn read_file(&self, file: Arc<File>, offset: u64, target: &Buffer) -> Submission {
-        self.host_access(Ok(()), target, Access::Write, move |target| {
-            let what = format!("cannot read {} bytes at offset {offset} of the file", target.len());
-            staging::read_file(&file, offset, target).map_err(|error| error.context(what))
-        })
-    }
-
-    /// Writes all of `source` to `file`, starting at byte `offset` of the file.
-    pub fn write_file(&self, source: &Buffer, file: Arc<File>, offset: u64) -> Submission {
-        self.host_access(Ok(()), source, Access::Read, move |source| {
-            let what =
-                format!("cannot write {} bytes at offset {offset} of the file", source.len());
-            staging::write_file(source, &file, offset).map_err(|error| error.context(what))
-        })
-    }
-
-    fn start(&self, action: Result<impl Action + 'static>) -> Submission {
+    fn start(&self, action: Result<impl Action>) -> Submission {
         let done = Timepoint::new();
         Submission::new(self, action, done.clone(), done)
     }
@@ -152,23 +131,6 @@ impl Queue {
         let mut rec = self.device.record();
         let commands = command(&mut rec).and_then(|()| rec.finish());
         self.start(commands.map(|commands| Execute::new(commands, self.index)))
-    }
-
-    fn host_access(
-        &self,
-        checked: Result<()>,
-        buffer: &Buffer,
-        access: Access,
-        transfer: impl FnOnce(&Buffer) -> Result<()> + Send + 'static,
-    ) -> Submission {
-        let checked = checked.and_then(|()| self.device.check_owns("the buffer", buffer.device()));
-        let action = checked.map(|()| HostAccess { buffer: buffer.clone(), access });
-        let buffer = buffer.clone();
-        self.start(action).on_host(Box::new(move |completion| {
-            let outcome = transfer(&buffer);
-            drop(buffer);
-            completion.finish(outcome);
-        }))
     }
 }
 

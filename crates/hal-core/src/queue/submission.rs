@@ -1,34 +1,37 @@
 //! The builder that every queue operation goes through.
 
+use std::any::Any;
 use std::fmt;
 
-use super::Queue;
-use crate::schedule::{Action, HostCall, Job, MAX_WATCHED, Need, join};
+use super::execute::Execute;
+use super::{Queue, Readback};
+use crate::schedule::{Action, HostCall, Job, Need, Place};
 use crate::trace::{self, Activity};
-use crate::{Buffer, Result, Semaphore, Timepoint};
+use crate::{Buffer, Result, Semaphore, Timepoint, error};
 
 /// A queue operation that has not been [sent](Self::send) yet.
 #[must_use = "nothing happens until `send` is called"]
 pub struct Submission<T = Timepoint> {
     queue: Queue,
     job: Result<Box<Job>>,
-    ordered: bool,
+    place: Place,
     output: T,
 }
 
 impl<T> Submission<T> {
     pub(super) fn new(
         queue: &Queue,
-        action: Result<impl Action + 'static>,
+        action: Result<impl Action>,
         done: Timepoint,
         output: T,
     ) -> Self {
         let job = action.map(|action| Job::new(action, done, queue.device.keep_open()));
-        Self { queue: queue.clone(), job, ordered: true, output }
+        let place = Place { is_ordered: true, follows_conflicts: queue.device.orders_conflicts() };
+        Self { queue: queue.clone(), job, place, output }
     }
 
     pub(super) fn on_host(self, call: HostCall) -> Self {
-        self.edit(|job| job.host = Some(call))
+        self.edit(|job| job.run_on_host(call))
     }
 
     fn edit(mut self, change: impl FnOnce(&mut Job)) -> Self {
@@ -38,12 +41,22 @@ impl<T> Submission<T> {
         self
     }
 
-    /// Binds `buffers` to the command buffer's next slots, in the order the slots were made.
-    pub fn bind<'a>(mut self, buffers: impl IntoIterator<Item = &'a Buffer>) -> Self {
-        self.job = self.job.and_then(|mut job| {
-            buffers.into_iter().try_for_each(|buffer| job.action.bind(buffer)).map(|()| job)
-        });
+    /// Changes the submission of a command buffer. Any other is refused, as it cannot take `what`.
+    fn edit_execute(mut self, what: &str, change: impl FnOnce(&mut Execute)) -> Self {
+        if let Ok(job) = &mut self.job {
+            match (&mut job.action as &mut dyn Any).downcast_mut() {
+                Some(execute) => change(execute),
+                None => self.job = Err(error!(InvalidArgument, "only command buffers take {what}")),
+            }
+        }
         self
+    }
+
+    /// Binds `buffers` to the command buffer's next slots, in the order the slots were made.
+    pub fn bind<'a>(self, buffers: impl IntoIterator<Item = &'a Buffer>) -> Self {
+        buffers.into_iter().fold(self, |submission, buffer| {
+            submission.edit_execute("a binding table", |execute| execute.bind(buffer))
+        })
     }
 
     /// Runs only after `point` is reached, and fails without running if that fails first.
@@ -52,39 +65,68 @@ impl<T> Submission<T> {
     pub fn after(self, point: &Timepoint) -> Self {
         match point.outcome() {
             Some(Ok(())) => self,
-            _ => self.edit(|job| job.waits.push((point.clone(), Need::Success))),
+            _ => self.edit(|job| job.needs.push(point.clone(), Need::Success)),
         }
+    }
+
+    /// Runs only after the work that was sent earlier, to any queue, and conflicts with it: one of
+    /// the two writes bytes that the other touches. A failure of that work does not spread.
+    ///
+    /// If all that shares a buffer is sent like this, none of it races. The device option
+    /// `after_conflicts=on` does that for every submission. It costs time for each allocation named.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let (x, y) = (device.allocate(4)?, device.allocate(4)?);
+    /// device.queue(0).fill(&x, 7u32).send()?;
+    /// device.queue(1).copy(&x, &y).after_conflicts().send()?;
+    /// assert_eq!(y.download::<u32>()?, [7]);
+    /// # Ok(()) }
+    /// ```
+    pub fn after_conflicts(mut self) -> Self {
+        self.place.follows_conflicts = true;
+        self
     }
 
     /// Raises `semaphore` to `value` on success, and fails it otherwise.
     pub fn signal(self, semaphore: &Semaphore, value: u64) -> Self {
-        self.edit(|job| job.signals.push((semaphore.clone(), value)))
+        self.edit(|job| job.signal(semaphore, value))
     }
 
     /// Leaves the queue's order: this follows only what it is [`after`](Self::after), and while it
     /// waits for work that is not sent yet, it holds up nothing.
     pub fn unordered(mut self) -> Self {
-        self.ordered = false;
+        self.place.is_ordered = false;
         self
     }
 
     /// Sends the operation, without waiting for the device, and returns the moment it ends.
     ///
+    /// # Errors
+    ///
     /// An error here means that it was refused, and nothing was changed or signalled. Anything that
     /// goes wrong later fails the timepoint and the semaphores instead.
     pub fn send(self) -> Result<T> {
         let _span = trace::span(Activity::Submit);
-        let Self { queue, job, ordered, output } = self;
+        let Self { queue, job, place, output } = self;
         let send = || {
             let mut job = job?;
             job.action.check()?;
-            if job.waits.len() > MAX_WATCHED {
-                let all = join(job.waits.drain(..).map(|(point, _)| point));
-                job.waits.push((all, Need::Success));
-            }
-            queue.device.scheduler(queue.index).submit(job, ordered)
+            queue.device.scheduler(queue.index).submit(job, place)
         };
         send().map(|()| output).map_err(|error| error.with_operation("send"))
+    }
+}
+
+impl Submission {
+    /// Makes it bring back what `read` gives once it has succeeded.
+    pub(super) fn reading<T>(
+        self,
+        read: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Submission<Readback<T>> {
+        let Self { queue, job, place, output } = self;
+        Submission { queue, job, place, output: Readback::new(output, read) }
     }
 }
 

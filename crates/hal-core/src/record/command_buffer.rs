@@ -1,7 +1,7 @@
 //! A finished recording.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
@@ -9,28 +9,34 @@ use super::Recorder;
 use super::steps::{self, Step};
 use super::table::{Source, Table};
 use crate::ir::{self, CommandList, Op, Order, Region};
-use crate::memory::overlap;
+use crate::memory::{Standing, overlap};
+use crate::slow::Slow;
 use crate::trace::Zones;
 use crate::{Buffer, Channel, Device, MemoryKind, Result, ensure};
+
+/// Dropping more commands and buffers than this is left to a worker.
+const QUICK_TO_DROP: usize = 4096;
 
 /// Commands ready to be [submitted](crate::Queue::submit), from [`Recorder::finish`].
 ///
 /// It keeps its buffers, kernels and channels alive. It may be in flight several times at once, on
 /// several queues, with different binding tables.
 #[derive(Clone)]
-pub struct CommandBuffer(pub(crate) Arc<Recorded>);
+pub struct CommandBuffer(pub(crate) Arc<Slow<Recorded>>);
 
 /// The fields drop in order: what the backend built goes before what it refers to.
 pub(crate) struct Recorded {
     pub(crate) steps: SmallVec<[Step; 1]>,
     pub(crate) list: Arc<CommandList>,
     pub(crate) table: Table,
+    /// The claims on the allocations that a reusable command buffer names directly.
+    pub(crate) standing: Option<Standing>,
+    /// Its first submission's addresses, of which later ones change only a few.
+    pub(crate) first_table: OnceLock<Box<[u64]>>,
     pub(crate) updates: Option<Buffer>,
     /// The bytes of pinned memory that each submission needs for its reports.
     pub(crate) reports_len: usize,
     pub(crate) zones: Option<Zones>,
-    /// Whether it holds nothing that is slow to drop, and has no zones to report.
-    pub(crate) drops_quickly: bool,
     order: Order,
     pub(crate) channels: Vec<Channel>,
     pub(crate) device: Device,
@@ -48,25 +54,26 @@ impl CommandBuffer {
         let updates = (!updates.is_empty()).then(|| pin(&device, &updates)).transpose()?;
         let list = Arc::new(list);
         let steps = steps::split(&device, &list)?;
-        let drops_quickly = device.pool(MemoryKind::Device).keeps_blocks
-            && zones.is_none()
-            && !list.has_natives()
-            && table.entries.iter().all(|entry| match &entry.source {
-                Source::Allocation(allocation) => allocation.drops_quickly,
-                _ => true,
-            });
-        Ok(Self(Arc::new(Recorded {
+        let standing = list.is_reusable().then(|| {
+            let direct =
+                table.entries.iter().filter(|it| matches!(it.source, Source::Allocation(_)));
+            let touches = direct.filter_map(|entry| entry.touch(&[]));
+            Standing::new(touches.map(|(allocation, touch)| (allocation.clone(), touch)).collect())
+        });
+        let recorded = Recorded {
             steps,
             list,
             table,
+            standing,
+            first_table: OnceLock::new(),
             updates,
             reports_len,
             zones,
-            drops_quickly,
             order,
             channels,
             device,
-        })))
+        };
+        Ok(Self(Arc::new(Slow::when(recorded, Recorded::is_slow_to_drop))))
     }
 }
 
@@ -77,6 +84,12 @@ fn pin(device: &Device, bytes: &[u8]) -> Result<Buffer> {
 }
 
 impl Recorded {
+    /// A reusable one may hold graphs, and a native operation holds the user's code.
+    fn is_slow_to_drop(&self) -> bool {
+        let is_large = self.list.len() + self.table.entries.len() > QUICK_TO_DROP;
+        is_large || self.list.is_reusable() || self.list.has_natives()
+    }
+
     /// Validates a binding table, and says whether its aliasing makes the inferred edges too few.
     pub(crate) fn check_bindings(&self, bindings: &[Buffer]) -> Result<bool> {
         self.table.check_bindings(&self.device, bindings)?;

@@ -146,7 +146,7 @@ impl Recorder {
             match &arg.0 {
                 ArgKind::Buffer(operand) => {
                     let alignment = alignment(params.map(|params| params[index]));
-                    self.list.buffer_argument(self.table.region(operand, alignment));
+                    self.list.buffer_argument(self.table.kernel_region(operand, alignment));
                 }
                 ArgKind::Value(bytes) => self.list.value_argument(bytes),
             }

@@ -57,7 +57,17 @@ pub(super) enum Target<'a> {
     Slot(Slot),
 }
 
-impl Operand<'_> {
+impl<'a> Operand<'a> {
+    /// Refuses a slot.
+    pub(crate) fn buffer(&self) -> Result<(&'a Buffer, Access)> {
+        match self.target {
+            Target::Buffer(buffer) => Ok((buffer, self.access)),
+            Target::Slot(_) => {
+                Err(crate::error!(InvalidArgument, "a buffer is wanted, not a slot"))
+            }
+        }
+    }
+
     pub(crate) fn with_access(self, access: Access) -> Self {
         Self { access, ..self }
     }

@@ -183,7 +183,7 @@ pub unsafe fn record_native(
     recorder.record("native", |rec| {
         rec.check_operands(operands).map_err(|error| error.context(format_args!("{name:?}")))?;
         for operand in operands {
-            rec.list.operand(rec.table.region(operand, 1));
+            rec.list.operand(rec.table.kernel_region(operand, 1));
         }
         rec.list.native(name, payload.into());
         Ok(())

@@ -34,7 +34,7 @@ pub(crate) struct Segment {
 pub(super) fn split(device: &Device, list: &Arc<CommandList>) -> Result<SmallVec<[Step; 1]>> {
     let is_indirect = |index| matches!(list.op(index), Op::Dispatch { grid: Grid::Indirect, .. });
     if !list.is_empty() && !(0..list.len()).any(is_indirect) {
-        let prepared = device.backend().prepare(list)?;
+        let prepared = device.with_room(|backend| backend.prepare(list))?;
         return Ok(smallvec![Step::Run(Segment { prepared, list: list.clone(), entries: None })]);
     }
     let mut steps = SmallVec::new();
@@ -89,6 +89,6 @@ impl Segment {
     fn new(device: &Device, mut list: Builder) -> Result<Self> {
         let entries = Some(list.renumber_entries());
         let list = Arc::new(list.finish());
-        Ok(Self { prepared: device.backend().prepare(&list)?, list, entries })
+        Ok(Self { prepared: device.with_room(|backend| backend.prepare(&list))?, list, entries })
     }
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::operand::{Operand, Slot, Target};
-use crate::ir::{Access, Region};
-use crate::memory::{Allocation, overlap};
+use crate::ir::{Access, REPORTS, Region};
+use crate::memory::{Allocation, Touch, overlap};
 use crate::{Buffer, Device, Result, ensure};
 
 pub(crate) struct Table {
@@ -27,6 +27,8 @@ pub(crate) struct Entry {
     /// From the first byte that commands touch to the last.
     pub(crate) touched: Range<usize>,
     pub(crate) access: Access,
+    /// The end of the bytes that must be backed: all but those that only kernels name.
+    pub(super) backed_to: usize,
     alignment: u32,
 }
 
@@ -51,6 +53,16 @@ impl Table {
         self.entries.push(Entry::new(Source::Slot(self.slots.len())));
         self.slots.push((entry, len));
         Slot { recorder: self.id, entry, start: 0, end: len }
+    }
+
+    /// The slots' entries.
+    pub(crate) fn slots(&self) -> impl Iterator<Item = &Entry> {
+        self.slots.iter().map(|&(entry, _)| &self.entries[entry as usize])
+    }
+
+    /// The entries whose addresses may differ between submissions.
+    pub(crate) fn varying(&self) -> impl Iterator<Item = usize> {
+        self.slots.iter().map(|&(entry, _)| entry).chain([REPORTS]).map(|entry| entry as usize)
     }
 
     /// Checks what can be known of `operand` before slots are bound.
@@ -86,6 +98,16 @@ impl Table {
 
     /// Notes a use of an operand that passed [`check`](Self::check).
     pub(super) fn region(&mut self, operand: &Operand<'_>, alignment: u32) -> Region {
+        let region = self.kernel_region(operand, alignment);
+        if !region.is_empty() {
+            let entry = &mut self.entries[region.entry()];
+            entry.backed_to = entry.backed_to.max(region.range().end);
+        }
+        region
+    }
+
+    /// The same for a kernel, which may name more of a growable buffer than is backed.
+    pub(super) fn kernel_region(&mut self, operand: &Operand<'_>, alignment: u32) -> Region {
         let index = match operand.target {
             Target::Slot(slot) => slot.entry,
             Target::Buffer(Buffer { allocation, .. }) => {
@@ -176,7 +198,20 @@ impl Table {
 
 impl Entry {
     fn new(source: Source) -> Self {
-        Self { source, touched: 0..0, access: Access::Read, alignment: 1 }
+        Self { source, touched: 0..0, access: Access::Read, backed_to: 0, alignment: 1 }
+    }
+
+    /// What a submission with `bindings` does to this entry, if that is in the user's memory.
+    pub(crate) fn touch<'a>(
+        &'a self,
+        bindings: &'a [Buffer],
+    ) -> Option<(&'a Arc<Allocation>, Touch)> {
+        let (allocation, range) = self.locate(bindings, &self.touched)?;
+        let backed_to = match self.backed_to {
+            0 => 0,
+            end => end + (range.start - self.touched.start),
+        };
+        Some((allocation, Touch { range, access: self.access, backed_to }))
     }
 
     /// Where `range` of this entry lies under `bindings`, if that is in the user's memory.

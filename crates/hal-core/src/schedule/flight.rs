@@ -4,149 +4,181 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Poll;
 
-use super::timeline::{Promise, Status, Wakeups};
-use super::{Job, Scheduler};
+use super::job::Released;
+use super::monitor::Monitor;
+use super::timeline::{Promise, Status};
+use super::wakeups::Wakeups;
+use super::{Job, Scheduler, Timepoint};
 use crate::Result;
 use crate::backend::Event;
 
-/// A submitter retires finished jobs itself each time it has issued this many more.
+/// A sender retires finished jobs itself each time that this many more have been issued.
 const BATCH: u64 = 32;
-
-/// Who is retiring jobs.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Retirer {
-    /// A thread that is there to wait, and can take any job.
-    Waiter,
-    /// A thread that must not be held up, and leaves the jobs that may be slow to finish.
-    Submitter,
-}
 
 #[derive(Default)]
 pub(super) struct Flight {
     pub(super) jobs: VecDeque<InFlight>,
     pub(super) issued: u64,
     pub(super) retired: u64,
-    /// Someone sleeps until `retired` gets this far, so the monitor must watch closely.
-    pub(super) wanted: u64,
+    /// The sum of the jobs' [weights](super::Action::weight).
+    pub(super) weight: usize,
+    /// The promise of the latest job, until that has retired.
+    latest: Option<Arc<Promise>>,
     /// A thread is retiring jobs, and may have the oldest one in hand.
-    retiring: bool,
-    /// The monitor sleeps with no timeout.
-    pub(super) asleep: bool,
-    pub(super) closed: bool,
+    is_retiring: bool,
+    pub(super) monitor: Monitor,
+}
+
+/// A job that has had its turn.
+pub(super) struct Launched {
+    pub(super) job: Box<Job>,
+    /// `None` if it put nothing on the stream.
+    pub(super) event: Option<Arc<dyn Event>>,
+    pub(super) weight: usize,
 }
 
 pub(super) struct InFlight {
-    pub(super) job: Box<Job>,
-    pub(super) event: Arc<dyn Event>,
-    /// If not, the job put nothing on the stream, and `event` is that of the work before it.
-    pub(super) owns_event: bool,
+    job: Box<Job>,
+    pub(super) promise: Arc<Promise>,
+    /// If not, the promise has the event of the work before it.
+    has_own_event: bool,
+    weight: usize,
 }
 
 impl Scheduler {
-    /// Puts an issued job in flight, or gives it back if there is nothing for it to wait for.
+    /// Puts a job in flight and returns its serial, or gives it back if it has nothing to wait for.
     pub(super) fn launch(
         self: &Arc<Self>,
-        entry: InFlight,
+        Launched { job, event, weight }: Launched,
         wakeups: &mut Wakeups,
-    ) -> Option<Box<Job>> {
+    ) -> Result<u64, Box<Job>> {
         let mut flight = self.flight.lock();
-        if !entry.owns_event && flight.retired == flight.issued {
-            return Some(entry.job);
-        }
-        flight.issued += 1;
-        let promise =
-            Promise { scheduler: self.clone(), serial: flight.issued, event: entry.event.clone() };
-        for (timeline, value) in entry.job.signalled() {
-            timeline.promise(value, &promise, wakeups);
-        }
-        flight.jobs.push_back(entry);
-        if std::mem::take(&mut flight.asleep) {
-            self.bell.notify_one();
-        }
-        None
-    }
-
-    /// Lets a busy submitter retire its older jobs while their memory is still in its cache. Left
-    /// to the monitor, they would slow it by more than a third.
-    pub(super) fn keep_up(&self) {
-        let flight = self.flight.lock();
-        let is_due = flight.issued.is_multiple_of(BATCH) && flight.jobs.len() as u64 > BATCH;
-        let Some(entry) = is_due.then(|| &flight.jobs[flight.jobs.len() - 1 - BATCH as usize])
-        else {
-            return;
+        let has_own_event = event.is_some();
+        let Some(event) = event.or_else(|| Some(flight.latest.as_ref()?.event.clone())) else {
+            return Err(job);
         };
-        let (event, serial) = (entry.event.clone(), flight.issued - BATCH);
+        flight.issued += 1;
+        flight.weight += weight;
+        let serial = flight.issued;
+        let promise = Arc::new(Promise { scheduler: self.clone(), serial, event });
+        for output in job.outputs() {
+            output.timeline.promise(output.value, &promise, wakeups);
+        }
+        flight.latest = Some(promise.clone());
+        flight.jobs.push_back(InFlight { job, promise, has_own_event, weight });
+        if std::mem::take(&mut flight.monitor.is_asleep) {
+            self.wake_monitor.notify_one();
+        }
+        Ok(serial)
+    }
+
+    /// Lets a busy sender, whose latest job has `serial`, retire its older ones while their memory
+    /// is still in its cache. Left to the monitor, they would slow it by more than a third.
+    pub(super) fn keep_up(self: &Arc<Self>, serial: u64, wakeups: &mut Wakeups) {
+        if !serial.is_multiple_of(BATCH) {
+            return;
+        }
+        let flight = self.flight.lock();
+        let older = flight.jobs.iter().nth_back(BATCH as usize).map(|it| it.promise.clone());
         drop(flight);
-        if event.query().is_ready() {
-            self.retire_through(serial, Retirer::Submitter);
+        if let Some(older) = older.filter(|older| older.query().is_ready()) {
+            self.retire_through(older.serial, wakeups);
         }
     }
 
-    /// Retires what has been issued so far, as far as the device has got.
-    pub(super) fn retire(&self) {
+    /// Retires what has been issued so far, as far as the device has got. Only the queue's own
+    /// threads may take that long.
+    pub(super) fn retire_all(self: &Arc<Self>) {
         let issued = self.flight.lock().issued;
-        self.retire_through(issued, Retirer::Waiter);
+        loop {
+            let mut wakeups = Wakeups::default();
+            self.retire_through(issued, &mut wakeups);
+            if !wakeups.is_spent() {
+                return;
+            }
+        }
     }
 
-    /// Finishes those of the first `serial` jobs that the device has, unless another thread is
-    /// retiring. It never waits for either, so callers that need a job retired call it again.
-    pub(super) fn retire_through(&self, serial: u64, retirer: Retirer) {
-        let mut wakeups = Wakeups::default();
+    /// Retires those of the first `serial` jobs that the device has finished, within the budget and
+    /// unless another thread is retiring. It never waits, so callers that need a job retired call
+    /// it again.
+    pub(super) fn retire_through(self: &Arc<Self>, serial: u64, wakeups: &mut Wakeups) {
         let mut flight = self.flight.lock();
-        if std::mem::replace(&mut flight.retiring, true) {
+        if std::mem::replace(&mut flight.is_retiring, true) {
             return;
         }
         while flight.retired < serial
+            && wakeups.spend(1)
             && let Some(entry) = flight.jobs.pop_front()
         {
             drop(flight);
-            let Poll::Ready(outcome) = self.outcome(&entry, retirer, &mut wakeups) else {
+            let Poll::Ready(outcome) = self.outcome(&entry, wakeups) else {
                 flight = self.flight.lock();
                 flight.jobs.push_front(entry);
                 break;
             };
-            drop(entry.event);
-            entry.job.finish(outcome, &mut wakeups);
+            let InFlight { job, promise, weight, .. } = entry;
+            drop(promise);
+            let released = job.release(outcome, &self.health);
+            if released.is_slow() {
+                let scheduler = self.clone();
+                return self.workers.run(move || scheduler.retire_slowly(released, weight));
+            }
+            released.settle(wakeups);
             flight = self.flight.lock();
-            flight.retired += 1;
+            flight.count_retired(weight);
         }
-        flight.retiring = false;
-        drop(flight);
+        flight.is_retiring = false;
     }
 
-    fn outcome(
-        &self,
-        entry: &InFlight,
-        retirer: Retirer,
-        wakeups: &mut Wakeups,
-    ) -> Poll<Result<()>> {
-        if retirer == Retirer::Submitter && !entry.job.action.finishes_quickly() {
-            return Poll::Pending;
-        }
-        let outcome = if entry.owns_event {
-            std::task::ready!(entry.event.query()).inspect_err(|error| self.note(error, wakeups))
+    /// Takes over the retiring from a thread that came upon something slow.
+    fn retire_slowly(self: &Arc<Self>, mut released: Released, weight: usize) {
+        released.drop_postponed(Some(self));
+        let mut wakeups = Wakeups::default();
+        released.settle(&mut wakeups);
+        let mut flight = self.flight.lock();
+        flight.count_retired(weight);
+        flight.is_retiring = false;
+        drop(flight);
+        drop(wakeups);
+        self.retire_all();
+    }
+
+    fn outcome(&self, entry: &InFlight, wakeups: &mut Wakeups) -> Poll<Result<()>> {
+        let outcome = if entry.has_own_event {
+            std::task::ready!(entry.promise.query()).inspect_err(|it| self.health.note(it, wakeups))
         } else {
-            self.check_not_lost()
+            self.health.check()
         };
         // The stream waited for the inputs to finish, but only their own retirement tells whether
         // they succeeded.
-        let known = |input: &super::Timepoint| matches!(input.advance(retirer), Status::Settled(_));
-        if outcome.is_err() || entry.job.inputs().all(known) {
+        let is_known = |input: &Timepoint| matches!(input.advance(wakeups), Status::Settled(_));
+        if outcome.is_err() || entry.job.needs.inputs().iter().all(is_known) {
             Poll::Ready(outcome)
         } else {
             Poll::Pending
         }
     }
+
+    pub(super) fn outputs_in_flight(&self) -> Vec<Timepoint> {
+        self.flight.lock().jobs.iter().flat_map(|entry| entry.job.outputs()).cloned().collect()
+    }
+}
+
+impl Flight {
+    fn count_retired(&mut self, weight: usize) {
+        self.retired += 1;
+        self.weight -= weight;
+        if self.retired == self.issued {
+            self.latest = None;
+        }
+    }
 }
 
 impl Promise {
-    /// Says that someone who will not poll depends on this promise.
-    pub(super) fn hurry(&self) {
-        let mut flight = self.scheduler.flight.lock();
-        let watching_closely = flight.wanted > flight.retired;
-        flight.wanted = flight.wanted.max(self.serial);
-        if !watching_closely {
-            self.scheduler.bell.notify_one();
-        }
+    /// Asks the device whether the work has finished.
+    pub(super) fn query(&self) -> Poll<Result<()>> {
+        let health = &self.scheduler.health;
+        health.guard(|| self.event.query()).unwrap_or_else(|error| Poll::Ready(Err(error)))
     }
 }

@@ -1,58 +1,127 @@
-//! Jobs that wait on the host, because no stream can wait for work that is not yet submitted.
+//! Jobs that wait on the host, because no stream can wait for work that is not yet issued.
+//!
+//! The thread that wakes a held job issues it, if that is sure to be quick. Otherwise the job joins
+//! its queue's backlog, which has a worker of its own. So a collective, whose launch may wait for
+//! the other ranks, is never issued by a thread that has another rank's to issue next.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::sync::atomic::Ordering;
 
+use super::issue::{Attempt, Issuer};
 use super::timeline::WatchId;
-use super::{Job, Scheduler};
-use crate::sync::Mutex;
+use super::wakeups::{BUDGET, Dependent, Wakeups, Watcher};
+use super::{Job, Scheduler, Timepoint, semaphore};
+use crate::sync::{AtomicBool, Mutex, MutexGuard};
 use crate::trace::{self, Activity};
 
-/// A held job. It is its own waker, and lives in the watch lists of the timelines it waits for.
+/// What looking at a job costs, beside its commands.
+const COST: usize = 8;
+
+/// A held job. It lives in the watch lists of the timelines that it waits for.
 pub(super) struct Held {
     scheduler: Arc<Scheduler>,
     id: WatchId,
-    job: Mutex<Option<(Box<Job>, Option<trace::Span>)>>,
+    /// Taken out only under the issuer's lock, so that two wake-ups cannot miss each other.
+    job: Mutex<Option<Box<Job>>>,
+    span: Mutex<Option<trace::Span>>,
 }
 
-/// One queue's held jobs that are due another look.
+/// One queue's held jobs that a worker is to look at.
 #[derive(Default)]
-pub(super) struct Woken {
-    jobs: VecDeque<Arc<Held>>,
-    /// Some thread is working through `jobs`. Issuing one job wakes the next, so without this a
-    /// long chain would recurse.
-    draining: bool,
+pub(super) struct Backlog {
+    jobs: Mutex<VecDeque<Arc<Held>>>,
+    /// Written under the lock of `jobs`.
+    has_worker: AtomicBool,
 }
 
 impl Held {
-    pub(super) fn hold(scheduler: &Arc<Scheduler>, job: Box<Job>) {
-        let job = Mutex::new(Some((job, trace::span(Activity::Held))));
-        Arc::new(Self { scheduler: scheduler.clone(), id: WatchId::new(), job }).wake();
+    pub(super) fn hold(scheduler: &Arc<Scheduler>, mut job: Box<Job>, wakeups: &mut Wakeups) {
+        semaphore::note_gates(&mut job, wakeups);
+        let held = Arc::new(Self {
+            scheduler: scheduler.clone(),
+            id: WatchId::new(),
+            job: Mutex::new(Some(job)),
+            span: Mutex::new(trace::span(Activity::Held)),
+        });
+        // This is the job's own sender, which has no budget to keep to for it.
+        match scheduler.backlog.is_being_issued() {
+            true => held.leave_to_worker(),
+            false => held.retry(scheduler.issuer.lock(), wakeups),
+        }
     }
 
-    fn retry(self: Arc<Self>) {
-        let Some((job, span)) = self.job.lock().take() else { return };
-        let waker = Waker::from(self.clone());
-        if let Some(job) = self.scheduler.retry(job, Some((self.id, &waker))) {
-            *self.job.lock() = Some((job, span));
+    fn retry(self: &Arc<Self>, mut issuer: MutexGuard<'_, Option<Issuer>>, wakeups: &mut Wakeups) {
+        let Some(job) = self.job.lock().take() else { return };
+        let watcher = Watcher::Dependent(self.clone());
+        let watch = Some((self.id, &watcher));
+        let lost = &self.scheduler.health.lost;
+        lost.status(watch);
+        let over = match self.scheduler.attempt(&mut issuer, job, watch, wakeups) {
+            Attempt::Waiting(job) => return *self.job.lock() = Some(job),
+            Attempt::Over(job) => Some(job),
+            Attempt::InFlight { .. } | Attempt::OnHost => None,
+        };
+        drop(issuer);
+        lost.unwatch(self.id);
+        drop(self.span.lock().take());
+        if let Some(job) = over {
+            self.scheduler.end(job, Ok(()), wakeups);
+        }
+    }
+
+    fn leave_to_worker(self: Arc<Self>) {
+        let scheduler = self.scheduler.clone();
+        let mut jobs = scheduler.backlog.jobs.lock();
+        jobs.push_back(self);
+        if !scheduler.backlog.has_worker.swap(true, Ordering::Relaxed) {
+            drop(jobs);
+            scheduler.workers.clone().run(move || {
+                while let Some(held) = scheduler.backlog.next() {
+                    let mut wakeups = Wakeups::default();
+                    held.retry(scheduler.issuer.lock(), &mut wakeups);
+                }
+            });
         }
     }
 }
 
-impl Wake for Held {
-    fn wake(self: Arc<Self>) {
-        let scheduler = self.scheduler.clone();
-        let mut woken = scheduler.woken.lock();
-        woken.jobs.push_back(self);
-        if std::mem::replace(&mut woken.draining, true) {
-            return;
+impl Dependent for Held {
+    fn wake(self: Arc<Self>, wakeups: &mut Wakeups) {
+        let scheduler = &self.scheduler;
+        if !scheduler.backlog.is_being_issued()
+            && let Some(issuer) = scheduler.issuer.try_lock()
+        {
+            let Some(weight) = self.job.lock().as_ref().map(|job| job.action.weight()) else {
+                return;
+            };
+            // A driver blocks a launch while too many others are pending.
+            let may_block = weight > 0 && scheduler.flight.lock().weight + weight > BUDGET;
+            if !may_block && wakeups.spend(COST + weight) {
+                return self.retry(issuer, wakeups);
+            }
         }
-        while let Some(held) = woken.jobs.pop_front() {
-            drop(woken);
-            held.retry();
-            woken = scheduler.woken.lock();
+        self.leave_to_worker();
+    }
+
+    fn outputs(&self) -> Vec<Timepoint> {
+        self.job.lock().iter().flat_map(|job| job.outputs()).cloned().collect()
+    }
+}
+
+impl Backlog {
+    pub(super) fn is_being_issued(&self) -> bool {
+        self.has_worker.load(Ordering::Relaxed)
+    }
+
+    /// The worker's next job. Without one, it is the worker no more.
+    fn next(&self) -> Option<Arc<Held>> {
+        let mut jobs = self.jobs.lock();
+        let next = jobs.pop_front();
+        if next.is_none() {
+            *jobs = VecDeque::new();
+            self.has_worker.store(false, Ordering::Relaxed);
         }
-        woken.draining = false;
+        next
     }
 }

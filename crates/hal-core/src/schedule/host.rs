@@ -1,39 +1,48 @@
 //! Jobs that run on the host, on a thread of their queue's own.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::{fmt, thread};
 
-use super::Job;
-use super::timeline::Wakeups;
+use super::deadlock::{self, Duty};
+use super::wakeups::Wakeups;
+use super::{Job, Scheduler};
+use crate::unreturned::contain;
 use crate::{Result, error};
 
-pub(crate) type HostCall = Box<dyn FnOnce(Completion) + Send>;
+pub(crate) enum HostCall {
+    /// Its job ends when it returns.
+    Whole(Box<dyn FnOnce() -> Result<()> + Send>),
+    Deferred(Box<dyn FnOnce(Completion) + Send>),
+}
 
 /// The duty to end a [deferred host call](crate::Queue::call_deferred).
 ///
 /// Dropping it fails the call.
 #[must_use = "dropping a completion fails its host call"]
-pub struct Completion(Option<Box<Job>>);
+pub struct Completion {
+    job: Option<Box<Job>>,
+    scheduler: Arc<Scheduler>,
+}
 
 impl Completion {
     /// Signals the call's timepoint and semaphores, or fails them with the error.
     pub fn finish(mut self, outcome: Result<()>) {
-        if let Some(job) = self.0.take() {
-            job.finish(outcome, &mut Wakeups::default());
+        if let Some(job) = self.job.take() {
+            self.scheduler.end(job, outcome, &mut Wakeups::default());
         }
     }
 }
 
 impl Drop for Completion {
     fn drop(&mut self) {
-        if let Some(job) = self.0.take() {
+        if let Some(job) = self.job.take() {
             let error = if thread::panicking() {
                 error!(Aborted, "a host call panicked")
             } else {
                 error!(Cancelled, "a host call dropped its completion")
             };
-            job.finish(Err(error), &mut Wakeups::default());
+            self.scheduler.end(job, Err(error), &mut Wakeups::default());
         }
     }
 }
@@ -44,37 +53,50 @@ impl fmt::Debug for Completion {
     }
 }
 
-/// Started by the first host call, and ended by being dropped.
+/// Started by the first host call, and ended by being dropped. It is no [worker](crate::workers),
+/// since closing a device must not wait for a deferred call that lingers.
 #[derive(Default)]
-pub(super) struct HostThread(Option<Sender<Box<Job>>>);
+pub(super) struct HostThread(Option<Sender<Completion>>);
 
 impl HostThread {
     /// Hands over `job`, or gives it back failed if there is no thread to be had.
-    pub(super) fn run(&mut self, mut job: Box<Job>) -> Option<Box<Job>> {
+    pub(super) fn run(
+        &mut self,
+        scheduler: &Arc<Scheduler>,
+        mut job: Box<Job>,
+    ) -> Result<(), Box<Job>> {
         let sender = match &self.0 {
             Some(sender) => sender,
             None => match spawn() {
                 Ok(sender) => self.0.insert(sender),
                 Err(error) => {
                     job.failure = Some(error);
-                    return Some(job);
+                    return Err(job);
                 }
             },
         };
-        sender.send(job).expect("the thread catches panics, so it outlives its sender");
-        None
+        let completion = Completion { job: Some(job), scheduler: scheduler.clone() };
+        sender.send(completion).expect("the thread catches panics, so it outlives its sender");
+        Ok(())
     }
 }
 
-fn spawn() -> Result<Sender<Box<Job>>> {
-    let (sender, jobs) = mpsc::channel::<Box<Job>>();
-    thread::Builder::new().name("hal-host".into()).spawn(move || {
-        for mut job in jobs {
-            if let Some(call) = job.host.take() {
-                // Unwinding drops the completion, which reports the panic.
-                let _ = catch_unwind(AssertUnwindSafe(|| call(Completion(Some(job)))));
-            }
-        }
-    })?;
+fn spawn() -> Result<Sender<Completion>> {
+    let (sender, calls) = mpsc::channel();
+    thread::Builder::new().name("hal-host".into()).spawn(|| calls.into_iter().for_each(call))?;
     Ok(sender)
+}
+
+/// Unwinding drops the completion, which reports the panic.
+fn call(mut completion: Completion) {
+    let job = completion.job.as_mut().expect("nothing has finished it");
+    let outputs = job.outputs().cloned().collect();
+    match job.host.take().expect("only host calls come here").into_inner() {
+        HostCall::Whole(function) => deadlock::on_duty(Duty::Call, outputs, || {
+            contain(|| completion.finish(function()));
+        }),
+        HostCall::Deferred(function) => deadlock::on_duty(Duty::DeferredCall, outputs, || {
+            contain(|| function(completion));
+        }),
+    }
 }

@@ -1,24 +1,31 @@
-//! One submission, from the moment it is sent until it has signalled.
+//! One submission, from the moment it is sent until it has settled.
 
 use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::timeline::{Timeline, Wakeups};
-use super::{HostCall, Semaphore, Timepoint};
+use super::deadlock::{self, Duty};
+use super::needs::Needs;
+use super::semaphore::Signal;
+use super::wakeups::Wakeups;
+use super::{Health, HostCall, Need, Scheduler, Semaphore, Timepoint};
 use crate::backend::{Event, Stream, Work};
-use crate::{Buffer, Error, Result, error};
+use crate::slow::{self, Postponed, Slow};
+use crate::unreturned::contain;
+use crate::{Error, Result, error};
+
+/// The [weight](Action::weight) of what only a job's own sender, or a worker, may issue.
+pub(crate) const HEAVY: usize = 1 << 16;
 
 /// Always boxed, with its action in the same allocation.
 pub(crate) struct Job<A: ?Sized = dyn Action> {
     /// With one, the job runs on the queue's host thread and never touches the stream.
-    pub(crate) host: Option<HostCall>,
-    pub(crate) waits: Dependencies,
-    pub(crate) signals: SmallVec<[(Semaphore, u64); 1]>,
+    pub(super) host: Option<Slow<HostCall>>,
+    pub(crate) needs: Needs,
+    pub(super) signals: SmallVec<[Signal; 1]>,
     /// Settled only once the job no longer touches any memory.
-    pub(crate) done: Timepoint,
+    pub(super) done: Timepoint,
     /// Set when the job is known to have failed, but must still wait for its turn to say so.
     pub(super) failure: Option<Error>,
     /// Keeps the device open.
@@ -27,20 +34,20 @@ pub(crate) struct Job<A: ?Sized = dyn Action> {
 }
 
 /// What a job does. Its methods are called in order; only `issue` may be skipped or repeated.
-pub(crate) trait Action: Send {
-    /// Adds a buffer to the binding table.
-    fn bind(&mut self, _buffer: &Buffer) -> Result<()> {
-        Err(error!(InvalidArgument, "only command buffers take a binding table"))
-    }
-
+pub(crate) trait Action: Any + Send {
     /// Makes the checks that need no lock.
     fn check(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Claims the job's memory until `done`, as it takes its place in the queue.
-    fn admit(&mut self, _done: &Timepoint, _waits: &mut Dependencies) -> Result<()> {
+    /// Claims the job's memory, as it takes its place in the queue.
+    fn admit(&mut self, _admission: &mut Admission<'_>) -> Result<()> {
         Ok(())
+    }
+
+    /// About how many commands it launches before it next waits; [`HEAVY`] if that may block.
+    fn weight(&self) -> usize {
+        0
     }
 
     /// Takes a turn on the stream.
@@ -48,12 +55,7 @@ pub(crate) trait Action: Send {
         turn.wait().map(|()| Issued::All)
     }
 
-    /// Whether `finish` is sure not to wait for the device, nor to hand a trace to a sink.
-    fn finishes_quickly(&self) -> bool {
-        false
-    }
-
-    /// Has the last word on the outcome.
+    /// Has the last word on the outcome. It must be quick.
     fn finish(&mut self, outcome: Result<()>) -> Result<()> {
         outcome
     }
@@ -62,10 +64,15 @@ pub(crate) trait Action: Send {
 /// The action that does nothing but wait.
 pub(crate) struct Barrier;
 
-impl Action for Barrier {
-    fn finishes_quickly(&self) -> bool {
-        true
-    }
+impl Action for Barrier {}
+
+/// A job as its claims see it.
+pub(crate) struct Admission<'a> {
+    /// When its claims end.
+    pub(crate) done: &'a Timepoint,
+    pub(crate) needs: &'a mut Needs,
+    /// Whether it is to follow the earlier claims that conflict with its own.
+    pub(crate) follows_conflicts: bool,
 }
 
 /// How much of a job a turn has put on the stream.
@@ -103,62 +110,98 @@ impl Turn<'_> {
     }
 }
 
-pub(crate) type Dependencies = SmallVec<[(Timepoint, Need); 2]>;
-
-/// What a job needs of a timepoint.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Need {
-    /// To run after it, and to fail if it fails.
-    Success,
-    /// To run after it, whatever its outcome.
-    Order,
-    /// The same for the job's predecessor on its queue, which even a failed job does not overtake.
-    Previous,
-    /// The host must have seen it settle.
-    Settled,
-}
-
 impl Job {
     pub(crate) fn new(
-        action: impl Action + 'static,
+        action: impl Action,
         done: Timepoint,
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Box<Self> {
-        let (waits, signals) = Default::default();
-        Box::new(Job { host: None, waits, signals, done, failure: None, owner, action })
+        let needs = Needs::default();
+        Box::new(Job {
+            host: None,
+            needs,
+            signals: SmallVec::new(),
+            done,
+            failure: None,
+            owner,
+            action,
+        })
+    }
+
+    pub(crate) fn run_on_host(&mut self, call: HostCall) {
+        self.host = Some(Slow::new(call));
+    }
+
+    pub(crate) fn signal(&mut self, semaphore: &Semaphore, value: u64) {
+        self.signals.push(Signal::new(semaphore, value));
     }
 
     /// Makes a job of its own out of the part that has just been issued, and goes behind it.
     pub(super) fn split_off(&mut self, need: Need) -> Box<Self> {
         let mut part = Self::new(Barrier, Timepoint::new(), self.owner.clone());
-        let behind = [Need::Previous, Need::Success, need].map(|need| (part.done.clone(), need));
-        part.waits = std::mem::replace(&mut self.waits, behind.into_iter().collect());
+        std::mem::swap(&mut part.needs, &mut self.needs);
+        for need in [Need::StrictOrder, Need::Success, need] {
+            self.needs.push(part.done.clone(), need);
+        }
         part
     }
 
-    pub(super) fn signalled(&self) -> impl Iterator<Item = (&Timeline, u64)> {
-        let signals = self.signals.iter().map(|(semaphore, value)| (semaphore.timeline(), *value));
-        signals.chain([(&*self.done.timeline, self.done.value)])
+    /// The timepoints that it will settle.
+    pub(super) fn outputs(&self) -> impl Iterator<Item = &Timepoint> {
+        self.signals.iter().map(|signal| &signal.point).chain([&self.done])
     }
 
-    /// The timepoints whose failure is the job's own.
-    pub(super) fn inputs(&self) -> impl Iterator<Item = &Timepoint> {
-        self.waits.iter().filter(|(_, need)| *need == Need::Success).map(|(point, _)| point)
-    }
-
-    /// Releases the job's resources before it signals, so whoever sees a signal finds them free.
-    pub(super) fn finish(mut self: Box<Self>, outcome: Result<()>, wakeups: &mut Wakeups) {
-        let inputs = self.inputs().try_for_each(|input| input.outcome().unwrap_or(Ok(())));
+    /// Lets go of all that the job holds, but for what is slow to drop.
+    pub(super) fn release(mut self: Box<Self>, outcome: Result<()>, health: &Health) -> Released {
+        let inputs = self.needs.inputs().iter().try_for_each(|it| it.outcome().unwrap_or(Ok(())));
         let outcome = self.failure.take().map_or(inputs, Err).and(outcome);
-        let (signals, done) = (std::mem::take(&mut self.signals), self.done.clone());
-        // This runs the user's destructors, and unwinding from here would stop the queue for good.
-        let release = AssertUnwindSafe(|| { self }.action.finish(outcome.clone()));
-        let panicked =
-            || Err(error!(Aborted, "something that the work held panicked as it was dropped"));
-        let outcome = catch_unwind(release).unwrap_or_else(|_| outcome.and_then(|()| panicked()));
-        for (semaphore, value) in &signals {
-            semaphore.timeline().settle(*value, &outcome, wakeups);
+        let signals = std::mem::take(&mut self.signals);
+        let done = self.done.clone();
+        if health.has_panicked() {
+            std::mem::forget(self);
+            return Released { signals, done, outcome, postponed: Postponed::new() };
         }
-        done.timeline.settle(done.value, &outcome, wakeups);
+        let finish = || contain(|| { self }.action.finish(outcome.clone()));
+        let (finished, postponed) = slow::postpone(finish);
+        let outcome = finished.unwrap_or_else(|| outcome.and_then(|()| panicked()));
+        Released { signals, done, outcome, postponed }
     }
+}
+
+/// What is left of a job. It settles last, so that whoever sees that finds its resources free.
+#[must_use]
+pub(super) struct Released {
+    signals: SmallVec<[Signal; 1]>,
+    done: Timepoint,
+    outcome: Result<()>,
+    postponed: Postponed,
+}
+
+impl Released {
+    /// Whether only a worker may [`settle`](Self::settle) it.
+    pub(super) fn is_slow(&self) -> bool {
+        !self.postponed.is_empty()
+    }
+
+    /// Drops what was postponed. `retiring` is the scheduler whose retirement waits for that.
+    pub(super) fn drop_postponed(&mut self, retiring: Option<&Arc<Scheduler>>) {
+        let signals = self.signals.iter().map(|signal| &signal.point);
+        let outputs = signals.chain([&self.done]).cloned().collect();
+        deadlock::on_duty(Duty::Release(retiring.cloned()), outputs, || {
+            for value in self.postponed.drain(..) {
+                if contain(|| drop(value)).is_none() && self.outcome.is_ok() {
+                    self.outcome = panicked();
+                }
+            }
+        });
+    }
+
+    pub(super) fn settle(mut self, wakeups: &mut Wakeups) {
+        self.signals.iter_mut().for_each(|signal| signal.settle(&self.outcome, wakeups));
+        self.done.timeline.settle(self.done.value, &self.outcome, wakeups);
+    }
+}
+
+fn panicked() -> Result<()> {
+    Err(error!(Aborted, "something that the work held panicked as it was dropped"))
 }

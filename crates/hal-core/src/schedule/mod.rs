@@ -1,30 +1,62 @@
 //! Timelines, and the scheduling of submissions against them. Nothing here knows what work does.
 //!
-//! A submission is a [`Job`]. It is *held* while it waits for something that its stream cannot wait
-//! for, *issued* by whichever thread makes it ready, and *retired* by whichever thread first sees
-//! its event. Issuing it leaves a [`Promise`](timeline::Promise) on each timeline that it will
-//! signal, which lets dependent jobs be issued at once, and tells waiters which event to watch.
+//! # How it works
 //!
-//! Locks nest in one order: issuer, flight, timeline. Wakers and destructors run outside them all.
+//! ```text
+//!  send ──▶ admitted ──ready──▶ issued ──────▶ in flight ──its event──▶ released ──▶ settled
+//!              │                 ▲  │  on a stream                        ▲
+//!          not ready       ready │  └─ a host call, or nothing to run ────┤
+//!              ▼                 │                                        │
+//!             held ──────────────┴─ an input fails ──▶ failed ──its turn──┘
+//! ```
+//!
+//! | word | meaning | where |
+//! |---|---|---|
+//! | job | one submission; its *action* is what it does | `job` |
+//! | need | what a job asks of a timepoint; an *input* is one that must succeed | `needs` |
+//! | admit | give a job its claims and its place in the queue. Only this can be refused | `scheduler` |
+//! | issue | put a job on its stream, in one *turn* or several | `issue` |
+//! | hold | keep a job on the host, because its stream cannot wait for what it needs | `held` |
+//! | backlog | the held jobs that a worker is to look at | `held` |
+//! | promise | a note on a timeline that a job in flight will settle a value | `timeline` |
+//! | watch | ask a timeline for a wake-up when a value is promised or settled | `timeline` |
+//! | retire | take a finished job out of flight, release what it holds, and settle it | `flight` |
+//! | settle | raise a timeline to a value, or fail it | `timeline` |
+//! | monitor | the thread that retires a queue's jobs when no caller does | `monitor` |
+//!
+//! Promises let dependent jobs be issued at once, and tell waiters which event to poll. A thread
+//! that calls in does the work that it comes across (retiring jobs, issuing those that this wakes),
+//! since a hand-over would cost more. But it has a [budget](wakeups), and it leaves to a
+//! [worker](crate::workers) whatever is past that, or [may be slow](crate::slow).
+//!
+//! Locks nest in one order: admission, issuer, flight, timeline. Only `send` and a worker ever wait
+//! for the first two. Wakers and destructors run outside them all.
 
+mod deadlock;
 mod flight;
+mod health;
 mod held;
 mod host;
+mod issue;
 mod job;
 mod join;
 #[cfg(all(test, loom))]
 mod models;
 mod monitor;
+mod needs;
 mod scheduler;
 mod semaphore;
 mod timeline;
+mod timepoint;
 mod wait;
+mod wakeups;
 
+pub(crate) use health::Health;
 pub use host::Completion;
 pub(crate) use host::HostCall;
-pub(crate) use job::{Action, Barrier, Dependencies, Issued, Job, Need, Turn};
-pub(crate) use join::{MAX_WATCHED, join};
-pub(crate) use monitor::Monitor;
-pub(crate) use scheduler::Scheduler;
-pub use semaphore::{Semaphore, Timepoint};
+pub(crate) use job::{Action, Admission, Barrier, HEAVY, Issued, Job, Turn};
+pub(crate) use needs::Need;
+pub(crate) use scheduler::{Place, Scheduler};
+pub use semaphore::Semaphore;
+pub use timepoint::Timepoint;
 pub use wait::Wait;

@@ -1,6 +1,6 @@
 //! The scheduler's races, in every interleaving that loom can find. Run `cargo xtask loom`.
 //!
-//! There are no monitor threads. [`Rig::monitor`] stands in for them, and retires only what someone
+//! There are no monitors or workers. [`Rig::monitor`] stands in for them, and does only what someone
 //! has asked it to, so a request that gets lost leaves a job unfinished.
 
 use std::pin::Pin;
@@ -10,8 +10,14 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use loom::thread;
 
-use super::{Action, Issued, Job, Need, Scheduler, Semaphore, Timepoint, Turn, join};
+use super::join::Join;
+use super::monitor::Urgency;
+use super::{
+    Action, HEAVY, Health, Issued, Job, Need, Place, Scheduler, Semaphore, Timepoint, Turn,
+};
 use crate::backend::{Event, Stream, Work};
+use crate::slow::Slow;
+use crate::workers::Workers;
 use crate::{Error, Result, error};
 
 #[test]
@@ -22,6 +28,7 @@ fn a_signal_that_races_with_a_submit_issues_the_job_once() {
         let signaller = thread::spawn(move || gate.signal(1).unwrap());
         let done = rig.submit(0, "job", &[&point], None);
         signaller.join().unwrap();
+        rig.work();
         assert_eq!(rig.log(), ["issue job"]);
         assert_eq!(done.query(), Poll::Ready(Ok(())));
     });
@@ -101,6 +108,7 @@ fn held_jobs_keep_their_queues_order_whichever_signal_comes_first() {
         let signaller = thread::spawn(move || late.signal(1).unwrap());
         early.signal(1).unwrap();
         signaller.join().unwrap();
+        rig.work();
         assert_eq!(rig.log(), ["issue first", "issue second"]);
         assert_eq!(done.query(), Poll::Ready(Ok(())));
     });
@@ -139,6 +147,7 @@ fn losing_the_device_fails_a_job_that_is_just_being_held() {
         let retirer = thread::spawn(move || drop(faulting.query()));
         let held = rig.submit(1, "held", &[&never.at(1)], None);
         retirer.join().unwrap();
+        rig.work();
         assert_eq!(held.outcome(), Some(Err(lost)));
     });
 }
@@ -147,7 +156,8 @@ fn losing_the_device_fails_a_job_that_is_just_being_held() {
 fn a_join_counts_a_point_once_when_its_promise_and_its_signal_race() {
     model(|rig| {
         let [raced, last] = [Semaphore::new(), Semaphore::new()];
-        let all = join([raced.at(1), last.at(1)].into_iter());
+        let join = Join::new([raced.at(1), last.at(1)].into_iter(), Urgency::Eager);
+        let all = join.done();
         let host = raced.clone();
         let signaller = thread::spawn(move || host.signal(1).unwrap());
         rig.submit(0, "job", &[], Some(&raced));
@@ -163,7 +173,7 @@ fn a_join_counts_a_point_once_when_its_promise_and_its_signal_race() {
 fn no_job_comes_between_the_parts_of_the_one_before_it() {
     model(|rig| {
         let sender = rig.spawn(|rig| rig.submit(0, "parts", &[], None));
-        rig.queues[0].retire();
+        rig.queues[0].retire_all();
         let parts = sender.join().unwrap();
         let next = rig.submit(0, "next", &[], None);
         rig.monitor();
@@ -191,6 +201,34 @@ fn a_job_whose_input_fails_does_not_finish_while_a_part_of_it_runs() {
     });
 }
 
+#[test]
+fn a_job_that_is_sent_while_a_worker_issues_the_backlog_follows_it() {
+    model(|rig| {
+        let gate = Semaphore::new();
+        rig.submit(0, "heavy", &[&gate.at(1)], None);
+        gate.signal(1).unwrap();
+        assert!(rig.log().is_empty(), "the signaller leaves it to a worker");
+        let worker = rig.spawn(Rig::work);
+        let next = rig.submit(0, "next", &[], None);
+        worker.join().unwrap();
+        rig.work();
+        assert_eq!(rig.log(), ["issue heavy", "issue next"]);
+        assert_eq!(next.query(), Poll::Ready(Ok(())));
+    });
+}
+
+#[test]
+fn a_job_that_is_slow_to_drop_settles_before_the_one_behind_it() {
+    model(|rig| {
+        let [slow, next] = ["slow", "next"].map(|name| rig.submit(0, name, &[], None));
+        assert!(next.query().is_pending(), "the caller leaves it to a worker");
+        let worker = rig.spawn(Rig::work);
+        assert!(next.query().is_pending() || slow.outcome().is_some());
+        worker.join().unwrap();
+        assert_eq!(next.query(), Poll::Ready(Ok(())));
+    });
+}
+
 /// Explores `test` with streams that can wait for each other's events, and with ones that cannot.
 fn model(test: fn(&Rig)) {
     for can_wait in [false, true] {
@@ -201,12 +239,14 @@ fn model(test: fn(&Rig)) {
                 next_outcome: Mutex::new(Ok(())),
                 log: Mutex::default(),
             });
-            let lost = Timepoint::new();
-            let queue = |()| Scheduler::new(Box::new(device.clone()), lost.clone());
-            let rig = Rig { queues: [(); 2].map(queue), device };
+            let health = Arc::new(Health::new());
+            let workers = Arc::<Workers>::default();
+            let queue = |()| Scheduler::new(Box::new(device.clone()), &health, &workers);
+            let rig = Rig { queues: [(); 2].map(queue), workers, device };
             test(&rig);
+            rig.work();
             for queue in &rig.queues {
-                queue.retire();
+                queue.retire_all();
                 assert!(queue.flight.lock().jobs.is_empty());
             }
         });
@@ -221,6 +261,7 @@ fn failure() -> Error {
 #[derive(Clone)]
 struct Rig {
     queues: [Arc<Scheduler>; 2],
+    workers: Arc<Workers>,
     device: Arc<Device>,
 }
 
@@ -233,7 +274,8 @@ impl std::ops::Deref for Rig {
 }
 
 impl Rig {
-    /// Sends an ordered job, which raises `signal` to 1. One named "parts" takes three turns.
+    /// Sends an ordered job, which raises `signal` to 1. One named "parts" takes three turns, one
+    /// named "heavy" is left to a worker once it is held, and one named "slow" is slow to drop.
     fn submit(
         &self,
         queue: usize,
@@ -243,11 +285,13 @@ impl Rig {
     ) -> Timepoint {
         let done = Timepoint::new();
         let parts = if name == "parts" { vec![Need::Order, Need::Settled] } else { Vec::new() };
-        let action = Logged { name, parts, device: self.device.clone() };
+        let _slow = Slow::when((), |()| name == "slow");
+        let action = Logged { name, parts, device: self.device.clone(), _slow };
         let mut job = Job::new(action, done.clone(), Arc::new(()));
-        job.waits.extend(after.iter().map(|&point| (point.clone(), Need::Success)));
-        job.signals.extend(signal.map(|semaphore| (semaphore.clone(), 1)));
-        self.queues[queue].submit(job, true).unwrap();
+        after.iter().for_each(|&point| job.needs.push(point.clone(), Need::Success));
+        signal.inspect(|semaphore| job.signal(semaphore, 1));
+        let place = Place { is_ordered: true, follows_conflicts: false };
+        self.queues[queue].submit(job, place).unwrap();
         done
     }
 
@@ -256,13 +300,19 @@ impl Rig {
         thread::spawn(move || body(&rig))
     }
 
+    fn work(&self) {
+        while self.workers.run_waiting() {}
+    }
+
     fn monitor(&self) {
         let is_wanted = |queue: &&Arc<Scheduler>| {
             let flight = queue.flight.lock();
-            flight.wanted > flight.retired
+            flight.monitor.wanted > flight.retired
         };
+        self.work();
         while let Some(queue) = self.queues.iter().find(is_wanted) {
-            queue.retire();
+            queue.retire_all();
+            self.work();
         }
     }
 
@@ -320,9 +370,14 @@ struct Logged {
     /// What the rest needs of each part that comes before the last.
     parts: Vec<Need>,
     device: Arc<Device>,
+    _slow: Slow<()>,
 }
 
 impl Action for Logged {
+    fn weight(&self) -> usize {
+        if self.name == "heavy" { HEAVY } else { 1 }
+    }
+
     fn issue(&mut self, turn: &mut Turn<'_>, _: &Timepoint) -> Result<Issued> {
         // SAFETY: there is no work.
         unsafe { turn.execute(None) }?;

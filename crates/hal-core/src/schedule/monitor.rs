@@ -1,79 +1,106 @@
-//! The thread that retires a queue's jobs when no waiter does.
+//! The thread that retires a queue's jobs when no caller does.
 
-use std::cell::Cell;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
+use super::timeline::Promise;
 use super::{Scheduler, wait};
 use crate::Result;
 
 /// How often work that nobody is waiting for is looked at.
 const TICK: Duration = Duration::from_millis(1);
 
-thread_local!(static IS_MONITOR: Cell<bool> = const { Cell::new(false) });
-
-/// Owns a scheduler and its thread. It is dropped only when the queue has no jobs left.
-pub(crate) struct Monitor {
-    scheduler: Arc<Scheduler>,
-    thread: Option<JoinHandle<()>>,
+/// How much a late wake-up costs the one who asks the monitor for it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Urgency {
+    /// A held job or a blocked thread, beside which the device may stand idle. The monitor polls as
+    /// a waiting thread does.
+    Eager,
+    /// A future, whose owner chose not to spend a core on waiting. The monitor sleeps between polls.
+    Relaxed,
 }
 
-impl Monitor {
-    pub(crate) fn spawn(scheduler: Arc<Scheduler>) -> Result<Self> {
-        let watched = scheduler.clone();
-        let thread =
-            thread::Builder::new().name("hal-monitor".into()).spawn(move || run(&watched))?;
-        Ok(Self { scheduler, thread: Some(thread) })
-    }
-
-    pub(crate) fn scheduler(&self) -> &Arc<Scheduler> {
-        &self.scheduler
-    }
+/// What the monitor is told, under the lock of the flight.
+#[derive(Default)]
+pub(super) struct Monitor {
+    /// Someone who will not poll waits for this many jobs to retire.
+    pub(super) wanted: u64,
+    /// The same for those who are [eager](Urgency::Eager).
+    wanted_eagerly: u64,
+    /// Someone has begun to wait since the monitor last looked.
+    has_new_request: bool,
+    /// It sleeps with no timeout.
+    pub(super) is_asleep: bool,
+    pub(super) is_closed: bool,
 }
 
-fn run(scheduler: &Scheduler) {
-    IS_MONITOR.set(true);
-    let mut issued_at_last_tick = 0;
-    let mut watching: Option<(u64, Instant)> = None;
-    loop {
-        let mut flight = scheduler.flight.lock();
-        if flight.closed {
-            return;
-        } else if flight.wanted > flight.retired {
-            watching.take_if(|(retired, _)| *retired != flight.retired);
-            let (_, since) = watching.get_or_insert_with(|| (flight.retired, Instant::now()));
-            let oldest = flight.jobs.front().map(|entry| entry.event.clone());
-            drop(flight);
-            match oldest {
-                Some(event) => wait::pause(&*event, since.elapsed(), Duration::MAX),
-                None => thread::yield_now(),
-            }
-        } else if flight.retired == flight.issued && flight.issued == issued_at_last_tick {
-            // Only after a whole quiet tick, so that a busy submitter never pays to wake us.
-            flight.asleep = true;
-            drop(scheduler.bell.wait(flight));
-        } else {
-            issued_at_last_tick = flight.issued;
-            let retired = flight.retired;
-            let flight = scheduler.bell.wait_timeout(flight, TICK);
-            if flight.retired != retired {
-                continue; // Other threads are retiring jobs, and we would only get in their way.
-            }
+impl Promise {
+    /// Says that someone who will not poll depends on this promise.
+    pub(super) fn ask_monitor(&self, urgency: Urgency) {
+        let monitor = &mut self.scheduler.flight.lock().monitor;
+        monitor.wanted = monitor.wanted.max(self.serial);
+        if urgency == Urgency::Eager {
+            monitor.wanted_eagerly = monitor.wanted_eagerly.max(self.serial);
         }
-        scheduler.retire();
+        if !std::mem::replace(&mut monitor.has_new_request, true) {
+            self.scheduler.wake_monitor.notify_one();
+        }
     }
 }
 
-impl Drop for Monitor {
-    fn drop(&mut self) {
-        self.scheduler.flight.lock().closed = true;
-        self.scheduler.bell.notify_one();
-        // Joining leaves no thread inside the driver as the process exits. A monitor that retires
-        // a device's last job must not join: it could be waiting for itself.
-        if let Some(thread) = self.thread.take().filter(|_| !IS_MONITOR.get()) {
-            let _ = thread.join();
+impl Scheduler {
+    pub(super) fn start_monitor(self: &Arc<Self>) -> Result<()> {
+        let scheduler = self.clone();
+        self.workers.start(move || scheduler.monitor())
+    }
+
+    fn monitor(self: &Arc<Self>) {
+        let mut issued_at_last_tick = 0;
+        let mut last_request = Instant::now();
+        let mut is_tidy = true;
+        loop {
+            let mut flight = self.flight.lock();
+            if std::mem::take(&mut flight.monitor.has_new_request) {
+                last_request = Instant::now();
+            }
+            if flight.monitor.is_closed {
+                return;
+            } else if flight.monitor.wanted > flight.retired {
+                let is_eager = flight.monitor.wanted_eagerly > flight.retired;
+                let urgency = if is_eager { Urgency::Eager } else { Urgency::Relaxed };
+                let oldest = flight.jobs.front().map(|entry| entry.promise.clone());
+                let waited = last_request.elapsed();
+                drop(flight);
+                if !oldest.is_some_and(|oldest| oldest.block(waited, Duration::MAX)) {
+                    match wait::nap(waited, urgency) {
+                        None => thread::yield_now(),
+                        Some(nap) => self.sleep_unless_asked(nap),
+                    }
+                }
+            } else if flight.retired < flight.issued || flight.issued != issued_at_last_tick {
+                (issued_at_last_tick, is_tidy) = (flight.issued, false);
+                let retired = flight.retired;
+                if self.wake_monitor.wait_timeout(flight, TICK).retired != retired {
+                    continue; // Other threads are retiring jobs, and we would only get in their way.
+                }
+            } else if is_tidy {
+                // Only after a whole quiet tick, so that a busy sender never pays to wake us.
+                flight.monitor.is_asleep = true;
+                drop(self.wake_monitor.wait(flight));
+            } else {
+                drop(flight);
+                self.tidy();
+                is_tidy = true;
+            }
+            self.retire_all();
         }
-        self.scheduler.close();
+    }
+
+    fn sleep_unless_asked(&self, duration: Duration) {
+        let flight = self.flight.lock();
+        if !flight.monitor.has_new_request && !flight.monitor.is_closed {
+            drop(self.wake_monitor.wait_timeout(flight, duration));
+        }
     }
 }

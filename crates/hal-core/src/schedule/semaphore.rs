@@ -1,20 +1,26 @@
-//! The two public views of a timeline: the right to raise it, and one value to wait for.
+//! The right to raise a timeline.
+//!
+//! A semaphore's timeline counts its *signallers*: the handles, and the jobs that will raise it. A
+//! held job that is itself behind a value of the semaphore, its *gate*, does not count until that
+//! value is reached. When none is left, the timeline fails.
 
 use std::fmt;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
-use std::time::Duration;
+use std::sync::atomic::Ordering;
 
-use super::Wait;
-use super::flight::Retirer;
-use super::timeline::{Status, Timeline, Wakeups, WatchId};
+use super::timeline::{Status, Timeline, WatchId};
+use super::wakeups::Wakeups;
+use super::{Job, Timepoint};
 use crate::{Error, Result, ensure, error};
+
+/// How many semaphores a held job remembers that it is behind, so that holding takes constant time.
+const MAX_GATES: usize = 4;
 
 /// A 64-bit timeline that starts at 0 and only rises. It belongs to no device.
 ///
 /// The host or any queue may signal it or wait for it, in either order. When the last handle is
-/// dropped and no submission is left to signal it, the values it never reached fail as
-/// [`Cancelled`](crate::ErrorKind::Cancelled), so nothing waits for them for ever.
+/// dropped and no submission is left to signal it, other than those that are waiting for it, the
+/// values it never reached fail as [`Cancelled`](crate::ErrorKind::Cancelled).
 ///
 /// ```
 /// # fn main() -> hal_core::Result<()> {
@@ -27,28 +33,26 @@ use crate::{Error, Result, ensure, error};
 /// filled.wait()?;
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Default)]
-pub struct Semaphore(Arc<Signaller>);
-
-#[derive(Default)]
-struct Signaller(Arc<Timeline>);
+pub struct Semaphore(Arc<Timeline>);
 
 impl Semaphore {
     /// A semaphore at 0.
     pub fn new() -> Self {
-        Self::default()
+        Self(join_signallers(&Arc::default()))
     }
 
     /// The moment at which this semaphore reaches `value` or more.
     pub fn at(&self, value: u64) -> Timepoint {
-        Timepoint { timeline: self.0.0.clone(), value }
+        Timepoint { timeline: self.0.clone(), value }
     }
 
     /// The value now, or the failure.
     pub fn value(&self) -> Result<u64> {
-        let timeline = self.timeline();
+        let timeline = &self.0;
+        let mut wakeups = Wakeups::default();
         while let Some(next) = timeline.value().checked_add(1)
-            && let Status::Settled(Ok(())) = self.at(next).advance(Retirer::Waiter)
+            && let Status::Settled(Ok(())) = self.at(next).advance(&mut wakeups)
+            && wakeups.spend(1)
         {}
         timeline.failure().map_or(Ok(timeline.value()), |failure| Err(failure.clone()))
     }
@@ -57,140 +61,123 @@ impl Semaphore {
     ///
     /// It is an error if the semaphore has failed or is already past `value`.
     pub fn signal(&self, value: u64) -> Result<()> {
-        let timeline = self.timeline();
-        timeline.failure().cloned().map_or(Ok(()), Err)?;
-        let now = timeline.value();
+        self.0.failure().cloned().map_or(Ok(()), Err)?;
+        let now = self.0.value();
         ensure!(value >= now, InvalidArgument, "a semaphore at {now} cannot go back to {value}");
-        timeline.signal(value, &mut Wakeups::default());
+        self.0.signal(value, &mut Wakeups::default());
         Ok(())
     }
 
     /// Fails every value not yet reached, and all that waits for them. The first failure stays.
     pub fn fail(&self, error: Error) {
-        self.timeline().fail(error, &mut Wakeups::default());
-    }
-
-    pub(super) fn timeline(&self) -> &Timeline {
-        &self.0.0
+        self.0.fail(error, &mut Wakeups::default());
     }
 }
 
-impl Drop for Signaller {
+impl Default for Semaphore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Clone for Semaphore {
+    fn clone(&self) -> Self {
+        Self(join_signallers(&self.0))
+    }
+}
+
+impl Drop for Semaphore {
     fn drop(&mut self) {
-        // With no other reference there is no timepoint, and none can be made now.
-        if Arc::strong_count(&self.0) > 1 {
-            let error = error!(Cancelled, "a semaphore was dropped at value {}", self.0.value());
-            self.0.fail(error, &mut Wakeups::default());
-        }
-    }
-}
-
-/// A moment to wait for: the end of a submission, or one value of a [`Semaphore`].
-///
-/// Block on it, `.await` it on any executor, or give it to [`after`](crate::Submission::after).
-/// Work runs whether or not anyone waits. Once reached, a timepoint never fails.
-#[derive(Clone)]
-pub struct Timepoint {
-    pub(super) timeline: Arc<Timeline>,
-    pub(super) value: u64,
-}
-
-impl Timepoint {
-    /// A timepoint on a timeline of its own.
-    pub(crate) fn new() -> Self {
-        Self { timeline: Arc::default(), value: 1 }
-    }
-
-    /// Blocks until the timepoint is reached or fails.
-    pub fn wait(&self) -> Result<()> {
-        self.wait_timeout(Duration::MAX)
-    }
-
-    /// Like [`wait`](Self::wait), but gives up with
-    /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded). The work goes on.
-    pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
-        self.outcome().unwrap_or_else(|| Self::all([self]).wait_timeout(timeout))
-    }
-
-    /// The outcome so far, without blocking.
-    pub fn query(&self) -> Poll<Result<()>> {
-        match self.advance(Retirer::Waiter) {
-            Status::Settled(outcome) => Poll::Ready(outcome),
-            _ => Poll::Pending,
-        }
-    }
-
-    /// A wait that ends when all of `points` are reached, or as soon as one fails.
-    pub fn all<'a>(points: impl IntoIterator<Item = &'a Timepoint>) -> Wait<()> {
-        Wait::all(points.into_iter().cloned().collect())
-    }
-
-    /// A wait that ends when one of `points` is reached, giving its index, or fails.
-    pub fn any<'a>(points: impl IntoIterator<Item = &'a Timepoint>) -> Wait<usize> {
-        Wait::any(points.into_iter().cloned().collect())
-    }
-
-    /// The outcome as last seen, without asking the device.
-    pub(crate) fn outcome(&self) -> Option<Result<()>> {
-        self.timeline.outcome(self.value)
-    }
-
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.timeline, &other.timeline) && self.value == other.value
-    }
-
-    /// Settles a timepoint from [`new`](Self::new) that no job owns.
-    pub(crate) fn settle(&self, outcome: &Result<()>) {
-        self.timeline.settle(self.value, outcome, &mut Wakeups::default());
-    }
-
-    pub(super) fn status(&self, watcher: Option<(WatchId, &Waker)>) -> Status {
-        self.timeline.status(self.value, watcher)
-    }
-
-    pub(super) fn unwatch(&self, id: WatchId) {
-        self.timeline.unwatch(self.value, id);
-    }
-
-    /// The status, after retiring the promised work if the device has finished it.
-    pub(super) fn advance(&self, retirer: Retirer) -> Status {
-        match self.status(None) {
-            Status::Promised(promise) if promise.event.query().is_ready() => {
-                promise.scheduler.retire_through(promise.serial, retirer);
-                self.status(None)
-            }
-            status => status,
-        }
-    }
-}
-
-impl IntoFuture for Timepoint {
-    type Output = Result<()>;
-    type IntoFuture = Wait<()>;
-
-    fn into_future(self) -> Wait<()> {
-        Wait::all(smallvec::smallvec![self])
-    }
-}
-
-impl IntoFuture for &Timepoint {
-    type Output = Result<()>;
-    type IntoFuture = Wait<()>;
-
-    fn into_future(self) -> Wait<()> {
-        Timepoint::all([self])
+        leave_signallers(&self.0, &mut Wakeups::default());
     }
 }
 
 impl fmt::Debug for Semaphore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let timeline = self.timeline();
-        f.debug_tuple("Semaphore").field(&timeline.value()).field(&timeline.failure()).finish()
+        f.debug_tuple("Semaphore").field(&self.0.value()).field(&self.0.failure()).finish()
     }
 }
 
-impl fmt::Debug for Timepoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Timepoint").field(&self.outcome()).finish()
+/// A job's duty to raise a semaphore.
+pub(super) struct Signal {
+    pub(super) point: Timepoint,
+    state: State,
+}
+
+enum State {
+    Counted,
+    /// Not counted until the semaphore reaches this value.
+    Blocked(u64, WatchId),
+    Left,
+}
+
+impl Signal {
+    pub(super) fn new(semaphore: &Semaphore, value: u64) -> Self {
+        let point = Timepoint { timeline: join_signallers(&semaphore.0), value };
+        Self { point, state: State::Counted }
+    }
+
+    pub(super) fn settle(&mut self, outcome: &Result<()>, wakeups: &mut Wakeups) {
+        self.point.timeline.settle(self.point.value, outcome, wakeups);
+        self.leave(wakeups);
+    }
+
+    fn leave(&mut self, wakeups: &mut Wakeups) {
+        let timeline = &self.point.timeline;
+        match std::mem::replace(&mut self.state, State::Left) {
+            State::Left => {}
+            State::Blocked(value, id) if timeline.forget_blocked(value, id) => {}
+            State::Blocked(..) | State::Counted => leave_signallers(timeline, wakeups),
+        }
+    }
+}
+
+impl Drop for Signal {
+    fn drop(&mut self) {
+        self.leave(&mut Wakeups::default());
+    }
+}
+
+/// Finds the gates of a `job` that is about to be held, and blocks its signals of their semaphores.
+pub(super) fn note_gates(job: &mut Job, wakeups: &mut Wakeups) {
+    let mut gates = Vec::<Timepoint>::new();
+    for point in job.needs.points().filter(|point| !point.is_settled()) {
+        let is_semaphore = point.timeline.signallers.load(Ordering::Relaxed) > 0;
+        let found = if is_semaphore { vec![point.clone()] } else { point.timeline.gates() };
+        for gate in found.into_iter().filter(|gate| !gate.is_settled()) {
+            let is_full = gates.len() == MAX_GATES;
+            match gates.iter_mut().find(|known| Arc::ptr_eq(&known.timeline, &gate.timeline)) {
+                Some(known) => known.value = known.value.max(gate.value),
+                None if !is_full => gates.push(gate),
+                None => {}
+            }
+        }
+    }
+    for signal in &mut job.signals {
+        let timeline = &signal.point.timeline;
+        let id = WatchId::new();
+        if let Some(gate) = gates.iter().find(|gate| Arc::ptr_eq(&gate.timeline, timeline))
+            && timeline.block(gate.value, id)
+        {
+            leave_signallers(timeline, wakeups);
+            signal.state = State::Blocked(gate.value, id);
+        }
+    }
+    if !gates.is_empty() {
+        job.done.timeline.set_gates(gates);
+    }
+}
+
+fn join_signallers(timeline: &Arc<Timeline>) -> Arc<Timeline> {
+    timeline.signallers.fetch_add(1, Ordering::Relaxed);
+    timeline.clone()
+}
+
+fn leave_signallers(timeline: &Arc<Timeline>, wakeups: &mut Wakeups) {
+    let was_last = timeline.signallers.fetch_sub(1, Ordering::AcqRel) == 1;
+    // With no other reference there is no timepoint, and none can be made now.
+    if was_last && Arc::strong_count(timeline) > 1 {
+        let error = error!(Cancelled, "a semaphore was dropped at value {}", timeline.value());
+        timeline.fail(error, wakeups);
     }
 }

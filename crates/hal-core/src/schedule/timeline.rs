@@ -1,55 +1,65 @@
 //! A 64-bit counter that only rises, with those who will raise it and those who wait for it.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::panic::catch_unwind;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::task::Waker;
 
-use smallvec::SmallVec;
-
-use super::Scheduler;
+use super::wakeups::{Dependent, Wakeups, Watcher};
+use super::{Scheduler, Timepoint};
 use crate::backend::Event;
 use crate::sync::{AtomicU64, Mutex, OnceLock};
 use crate::{Error, Result};
 
 #[derive(Default)]
 pub(super) struct Timeline {
-    // Both are written under `lists` and read without it. `value` is final once `failure` is
-    // set.
+    // Both are written under `lists` and read without it. `value` is final once `failure` is set.
     value: AtomicU64,
     failure: OnceLock<Error>,
+    /// For a semaphore's, how many handles and jobs could still raise it.
+    pub(super) signallers: AtomicU64,
     lists: Mutex<Lists>,
 }
 
 #[derive(Default)]
 struct Lists {
-    promises: Promises,
-    watchers: BTreeMap<(u64, WatchId), Waker>,
+    /// The promise of the highest value. Most timelines never have another, nor a watcher.
+    last: Option<Promised>,
+    rest: Option<Box<Rest>>,
 }
 
-/// Sorted by value, all above the timeline's. Most timelines only ever have the last.
 #[derive(Default)]
-struct Promises {
-    earlier: VecDeque<(u64, Promise)>,
-    last: Option<(u64, Promise)>,
+struct Rest {
+    /// The other promises, sorted by value. All are above the timeline's.
+    earlier: VecDeque<Promised>,
+    watchers: BTreeMap<(u64, WatchId), Watcher>,
+    /// Jobs that will not count among the `signallers` until it reaches a value.
+    blocked: BTreeSet<(u64, WatchId)>,
+    /// For a held job's own timeline, values of semaphores that the job is behind.
+    gates: Vec<Timepoint>,
+}
+
+struct Promised {
+    value: u64,
+    promise: Arc<Promise>,
 }
 
 /// How far one value of a timeline has got.
 pub(super) enum Status {
     Pending,
-    Promised(Promise),
+    Promised(Arc<Promise>),
     Settled(Result<()>),
 }
 
 /// Work already on a stream, whose retirement will settle a value.
-#[derive(Clone)]
 pub(super) struct Promise {
     pub(super) scheduler: Arc<Scheduler>,
     /// How many of that scheduler's jobs must retire first, this one included.
     pub(super) serial: u64,
     pub(super) event: Arc<dyn Event>,
 }
+
+/// A watcher, and the name under which it watches.
+pub(super) type Watch<'a> = Option<(WatchId, &'a Watcher)>;
 
 impl Timeline {
     pub(super) fn value(&self) -> u64 {
@@ -61,36 +71,61 @@ impl Timeline {
     }
 
     /// A value that was reached stays reached, even if the timeline fails afterwards.
+    #[inline]
     pub(super) fn outcome(&self, value: u64) -> Option<Result<()>> {
         let failure = self.failure();
         if self.value() >= value { Some(Ok(())) } else { failure.cloned().map(Err) }
     }
 
-    /// The status of `value`. Unless it is settled, `watcher` is woken when that next changes.
-    pub(super) fn status(&self, value: u64, watcher: Option<(WatchId, &Waker)>) -> Status {
+    #[inline]
+    pub(super) fn is_settled(&self, value: u64) -> bool {
+        self.value() >= value || self.failure().is_some()
+    }
+
+    /// The status of `value`. Unless it is settled, `watch` is woken when that next changes.
+    pub(super) fn status(&self, value: u64, watch: Watch<'_>) -> Status {
         if let Some(outcome) = self.outcome(value) {
             return Status::Settled(outcome);
         }
+        // Cloning and dropping a waker run the user's code, so both happen outside the lock.
+        let mut spare = watch.map(|(_, watcher)| watcher.clone());
         let mut lists = self.lists.lock();
-        if let Some(outcome) = self.outcome(value) {
-            return Status::Settled(outcome);
-        }
-        let replaced =
-            watcher.and_then(|(id, waker)| lists.watchers.insert((value, id), waker.clone()));
-        let promise = lists.promises.first_to_reach(value).cloned();
-        drop((lists, replaced));
-        promise.map_or(Status::Pending, Status::Promised)
+        let status = match self.outcome(value) {
+            Some(outcome) => Status::Settled(outcome),
+            None => {
+                if let Some(((id, _), watcher)) = watch.zip(spare.take()) {
+                    spare = lists.rest().watchers.insert((value, id), watcher);
+                }
+                lists.first_to_reach(value).cloned().map_or(Status::Pending, Status::Promised)
+            }
+        };
+        drop(lists);
+        drop(spare);
+        status
     }
 
     pub(super) fn unwatch(&self, value: u64, id: WatchId) {
-        let removed = self.lists.lock().watchers.remove(&(value, id));
+        let mut lists = self.lists.lock();
+        let removed = lists.rest.as_mut().and_then(|rest| rest.watchers.remove(&(value, id)));
+        drop(lists);
         drop(removed);
     }
 
-    pub(super) fn promise(&self, value: u64, promise: &Promise, wakeups: &mut Wakeups) {
+    /// The held jobs and joins that raising the timeline to `value` would wake.
+    pub(super) fn dependents(&self, value: u64) -> Vec<Arc<dyn Dependent>> {
+        let lists = self.lists.lock();
+        let watchers = lists.rest.iter().flat_map(|rest| rest.watchers.range(..=(value, LAST_ID)));
+        let dependent = |(_, watcher): (_, &Watcher)| match watcher {
+            Watcher::Dependent(dependent) => Some(dependent.clone()),
+            Watcher::Task(_) => None,
+        };
+        watchers.filter_map(dependent).collect()
+    }
+
+    pub(super) fn promise(&self, value: u64, promise: &Arc<Promise>, wakeups: &mut Wakeups) {
         let mut lists = self.lists.lock();
-        if self.outcome(value).is_none() {
-            lists.promises.insert(value, promise.clone());
+        if !self.is_settled(value) {
+            lists.insert(Promised { value, promise: promise.clone() });
             lists.wake_through(value, wakeups);
         }
     }
@@ -98,9 +133,9 @@ impl Timeline {
     /// Raises the timeline to `value`, unless it is past that or has failed.
     pub(super) fn signal(&self, value: u64, wakeups: &mut Wakeups) {
         let mut lists = self.lists.lock();
-        if self.outcome(value).is_none() {
+        if !self.is_settled(value) {
             self.value.store(value, Ordering::Release);
-            lists.settle_through(value, wakeups);
+            self.settle_through(&mut lists, value, wakeups);
         }
     }
 
@@ -108,7 +143,7 @@ impl Timeline {
     pub(super) fn fail(&self, error: Error, wakeups: &mut Wakeups) {
         let mut lists = self.lists.lock();
         self.failure.get_or_init(|| error);
-        lists.settle_through(u64::MAX, wakeups);
+        self.settle_through(&mut lists, u64::MAX, wakeups);
     }
 
     pub(super) fn settle(&self, value: u64, outcome: &Result<()>, wakeups: &mut Wakeups) {
@@ -117,43 +152,68 @@ impl Timeline {
             Err(error) => self.fail(error.clone(), wakeups),
         }
     }
+
+    fn settle_through(&self, lists: &mut Lists, value: u64, wakeups: &mut Wakeups) {
+        lists.last.take_if(|last| last.value <= value);
+        if let Some(rest) = &mut lists.rest {
+            while rest.earlier.pop_front_if(|first| first.value <= value).is_some() {}
+            let unblocked = rest.blocked.extract_if(..=(value, LAST_ID), |_| true).count();
+            if unblocked > 0 {
+                self.signallers.fetch_add(unblocked as u64, Ordering::Relaxed);
+            }
+            rest.gates = Vec::new();
+            lists.wake_through(value, wakeups);
+        }
+    }
+
+    /// Notes a signaller that cannot run before `value` is reached, unless that is settled. It is
+    /// added to the `signallers` then.
+    pub(super) fn block(&self, value: u64, id: WatchId) -> bool {
+        let mut lists = self.lists.lock();
+        !self.is_settled(value) && lists.rest().blocked.insert((value, id))
+    }
+
+    /// Forgets a signaller, and says whether it was still [blocked](Self::block).
+    pub(super) fn forget_blocked(&self, value: u64, id: WatchId) -> bool {
+        self.lists.lock().rest().blocked.remove(&(value, id))
+    }
+
+    pub(super) fn gates(&self) -> Vec<Timepoint> {
+        self.lists.lock().rest.as_ref().map(|rest| rest.gates.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn set_gates(&self, gates: Vec<Timepoint>) {
+        self.lists.lock().rest().gates = gates;
+    }
 }
 
 impl Lists {
-    fn settle_through(&mut self, value: u64, wakeups: &mut Wakeups) {
-        self.promises.remove_through(value);
-        self.wake_through(value, wakeups);
+    fn rest(&mut self) -> &mut Rest {
+        self.rest.get_or_insert_default()
+    }
+
+    fn first_to_reach(&self, value: u64) -> Option<&Arc<Promise>> {
+        let last = self.last.as_ref().filter(|last| last.value >= value)?;
+        let earlier = self.rest.as_ref().map(|rest| &rest.earlier);
+        let earlier = earlier.filter(|earlier| earlier.back().is_some_and(|it| it.value >= value));
+        let first = earlier.map(|earlier| &earlier[earlier.partition_point(|it| it.value < value)]);
+        Some(&first.unwrap_or(last).promise)
+    }
+
+    fn insert(&mut self, new: Promised) {
+        if self.last.as_ref().is_some_and(|last| last.value > new.value) {
+            let earlier = &mut self.rest().earlier;
+            earlier.insert(earlier.partition_point(|it| it.value <= new.value), new);
+        } else if let Some(previous) = self.last.replace(new) {
+            self.rest().earlier.push_back(previous);
+        }
     }
 
     fn wake_through(&mut self, value: u64, wakeups: &mut Wakeups) {
-        while let Some(entry) = self.watchers.first_entry().filter(|entry| entry.key().0 <= value) {
-            wakeups.0.push(entry.remove());
+        if let Some(rest) = self.rest.as_mut().filter(|rest| !rest.watchers.is_empty()) {
+            let due = rest.watchers.extract_if(..=(value, LAST_ID), |_, _| true);
+            due.for_each(|(_, watcher)| wakeups.push(watcher));
         }
-    }
-}
-
-impl Promises {
-    fn first_to_reach(&self, value: u64) -> Option<&Promise> {
-        let reaches = |(promised, _): &&(u64, Promise)| *promised >= value;
-        let first = match self.earlier.back().filter(reaches) {
-            Some(_) => self.earlier.get(self.earlier.partition_point(|entry| !reaches(&entry))),
-            None => self.last.as_ref().filter(reaches),
-        };
-        first.map(|(_, promise)| promise)
-    }
-
-    fn insert(&mut self, value: u64, promise: Promise) {
-        if self.last.as_ref().is_some_and(|(last, _)| *last > value) {
-            let place = self.earlier.partition_point(|(promised, _)| *promised <= value);
-            self.earlier.insert(place, (value, promise));
-        } else if let Some(previous) = self.last.replace((value, promise)) {
-            self.earlier.push_back(previous);
-        }
-    }
-
-    fn remove_through(&mut self, value: u64) {
-        while self.earlier.pop_front_if(|(promised, _)| *promised <= value).is_some() {}
-        self.last.take_if(|(promised, _)| *promised <= value);
     }
 }
 
@@ -161,20 +221,11 @@ impl Promises {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct WatchId(u64);
 
+const LAST_ID: WatchId = WatchId(u64::MAX);
+
 impl WatchId {
     pub(super) fn new() -> Self {
         static NEXT: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
-    }
-}
-
-/// Wakers that are woken when this is dropped, which must be outside every lock.
-#[derive(Default)]
-pub(super) struct Wakeups(SmallVec<[Waker; 2]>);
-
-impl Drop for Wakeups {
-    fn drop(&mut self) {
-        // One executor's panic must not cost the others their wake-ups.
-        self.0.drain(..).for_each(|waker| _ = catch_unwind(|| waker.wake()));
     }
 }

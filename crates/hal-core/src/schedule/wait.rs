@@ -9,18 +9,20 @@ use std::{fmt, hint, thread};
 
 use smallvec::SmallVec;
 
-use super::flight::Retirer;
+use super::Timepoint;
+use super::deadlock::{self, Origin};
+use super::join::{Join, MAX_WATCHED};
+use super::monitor::Urgency;
 use super::timeline::{Promise, Status, WatchId};
-use super::{MAX_WATCHED, Timepoint, join};
-use crate::backend::Event;
+use super::wakeups::{Wakeups, Watcher};
 use crate::trace::{self, Activity};
 use crate::{Result, error};
 
 /// How long a waiter keeps its core. Waking a thread costs about this much, so a future spins too.
 /// Under loom, nothing may depend on the clock.
 const SPIN: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 25 });
-/// How long it then yields between polls. A sleep overshoots by some 60 µs, which is small only
-/// beside a wait this long.
+/// How long an eager one then yields between polls. A sleep overshoots by some 60 µs, which is
+/// small only beside a wait this long.
 const YIELD: Duration = Duration::from_millis(2);
 /// The longest it sleeps, and so the longest it takes to see a failure or another signal.
 const NAP: Duration = Duration::from_millis(1);
@@ -32,6 +34,8 @@ pub struct Wait<T> {
     quorum: Quorum,
     output: fn(usize) -> T,
     watching: Option<WatchId>,
+    /// What `points` stands for, if there were many.
+    _join: Option<Join>,
 }
 
 type Points = SmallVec<[Timepoint; 2]>;
@@ -39,21 +43,39 @@ type Points = SmallVec<[Timepoint; 2]>;
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Quorum {
     All,
+    /// All, where one that has failed counts too.
+    AllEnded,
     Any,
 }
 
 impl Wait<()> {
     pub(super) fn all(mut points: Points) -> Self {
-        if points.len() > MAX_WATCHED {
-            points = smallvec::smallvec![join(points.into_iter())];
-        }
-        Self { points, quorum: Quorum::All, output: drop, watching: None }
+        let join =
+            (points.len() > MAX_WATCHED).then(|| Join::new(points.drain(..), Urgency::Relaxed));
+        points.extend(join.as_ref().map(|join| join.done().clone()));
+        Self { points, quorum: Quorum::All, output: drop, watching: None, _join: join }
+    }
+
+    /// A wait for `point`, if there is one, to be reached or to fail.
+    pub(super) fn end_of(point: Option<Timepoint>) -> Self {
+        let points = point.into_iter().collect();
+        Self { points, quorum: Quorum::AllEnded, output: drop, watching: None, _join: None }
     }
 }
 
 impl Wait<usize> {
     pub(super) fn any(points: Points) -> Self {
-        Self { points, quorum: Quorum::Any, output: |index| index, watching: None }
+        Self { points, quorum: Quorum::Any, output: |index| index, watching: None, _join: None }
+    }
+}
+
+impl Timepoint {
+    /// Blocks, for the host's access to a buffer, until the work is over, whatever its outcome.
+    pub(crate) fn wait_for_end(&self) -> Result<()> {
+        match self.is_settled() {
+            true => Ok(()),
+            false => Wait::end_of(Some(self.clone())).block(Duration::MAX, Origin::HostAccess),
+        }
     }
 }
 
@@ -65,57 +87,82 @@ impl<T> Wait<T> {
 
     /// Like [`wait`](Self::wait), but gives up with
     /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded).
-    pub fn wait_timeout(mut self, timeout: Duration) -> Result<T> {
+    pub fn wait_timeout(self, timeout: Duration) -> Result<T> {
+        self.block(timeout, Origin::User)
+    }
+
+    fn block(mut self, timeout: Duration, origin: Origin) -> Result<T> {
         let _span = trace::span(Activity::Wait);
         let start = Instant::now();
+        let may_deadlock =
+            timeout == Duration::MAX && self.quorum != Quorum::Any && deadlock::is_on_duty();
+        // What is held behind this thread changes as it waits, so it looks ever less often.
+        let mut next_look = Duration::ZERO;
         loop {
             let promise = match self.check() {
                 Break(outcome) => return outcome,
                 Continue(promise) => promise,
             };
             let waited = start.elapsed();
-            let Some(left) = timeout.checked_sub(waited) else {
+            let Some(mut left) = timeout.checked_sub(waited) else {
                 return Err(error!(DeadlineExceeded, "still waiting after {timeout:?}"));
             };
-            if let Some(promise) = promise {
-                pause(&*promise.event, waited, left);
-            } else {
-                self.watch(&Arc::new(Unpark(thread::current())).into());
-                if let Break(outcome) = self.check() {
-                    return outcome;
+            if may_deadlock {
+                if waited >= next_look {
+                    deadlock::check(&self.points, origin)?;
+                    next_look = 2 * waited + NAP;
                 }
-                thread::park_timeout(left);
+                left = next_look - waited;
+            }
+            match promise {
+                Some(_) if waited < SPIN => hint::spin_loop(),
+                Some(promise) if promise.block(waited, left) => {}
+                Some(_) => match nap(waited, Urgency::Eager) {
+                    None => thread::yield_now(),
+                    Some(nap) => thread::sleep(nap.min(left)),
+                },
+                None => {
+                    self.watch(Arc::new(Unpark(thread::current())).into(), Urgency::Eager);
+                    if let Break(outcome) = self.check() {
+                        return outcome;
+                    }
+                    thread::park_timeout(left);
+                }
             }
         }
     }
 
     /// The outcome, or else the promise that must be kept before the wait can succeed, if any.
-    fn check(&self) -> ControlFlow<Result<T>, Option<Promise>> {
+    fn check(&self) -> ControlFlow<Result<T>, Option<Arc<Promise>>> {
+        let mut wakeups = Wakeups::default();
         let mut first_unsettled = None;
         for (index, point) in self.points.iter().enumerate() {
-            match point.advance(Retirer::Waiter) {
-                Status::Settled(Err(error)) => return Break(Err(error)),
-                Status::Settled(Ok(())) if self.quorum == Quorum::Any => {
-                    return Break(Ok((self.output)(index)));
+            match (point.advance(&mut wakeups), self.quorum) {
+                (Status::Settled(_), Quorum::AllEnded) | (Status::Settled(Ok(())), Quorum::All) => {
                 }
-                Status::Settled(Ok(())) => {}
-                unsettled => _ = first_unsettled.get_or_insert(unsettled),
+                (Status::Settled(outcome), _) => {
+                    return Break(outcome.map(|()| (self.output)(index)));
+                }
+                (unsettled, _) => _ = first_unsettled.get_or_insert(unsettled),
             }
         }
         match (first_unsettled, self.quorum) {
-            (None, Quorum::All) => Break(Ok((self.output)(0))),
             (None, Quorum::Any) => Break(Err(error!(InvalidArgument, "`any` needs a timepoint"))),
-            (Some(Status::Promised(promise)), Quorum::All) => Continue(Some(promise)),
+            (None, _) => Break(Ok((self.output)(0))),
+            (Some(Status::Promised(promise)), Quorum::All | Quorum::AllEnded) => {
+                Continue(Some(promise))
+            }
             (Some(_), _) => Continue(None),
         }
     }
 
     /// Has `waker` woken on any change. The caller must [`check`](Self::check) again afterwards.
-    fn watch(&mut self, waker: &Waker) {
+    fn watch(&mut self, waker: Waker, urgency: Urgency) {
         let id = *self.watching.get_or_insert_with(WatchId::new);
+        let watcher = Watcher::Task(waker);
         for point in &self.points {
-            if let Status::Promised(promise) = point.status(Some((id, waker))) {
-                promise.hurry();
+            if let Status::Promised(promise) = point.status(Some((id, &watcher))) {
+                promise.ask_monitor(urgency);
             }
         }
     }
@@ -133,7 +180,7 @@ impl<T> Future for Wait<T> {
                 Continue(_) => break,
             }
         }
-        self.watch(context.waker());
+        self.watch(context.waker().clone(), Urgency::Relaxed);
         self.check().break_value().map_or(Poll::Pending, Poll::Ready)
     }
 }
@@ -152,14 +199,20 @@ impl<T> fmt::Debug for Wait<T> {
     }
 }
 
-/// Passes a little time, at most `left`, for a thread that has polled `event` for `waited`.
-pub(super) fn pause(event: &dyn Event, waited: Duration, left: Duration) {
-    if waited < SPIN {
-        hint::spin_loop();
-    } else if event.block(left.min(NAP)) || waited < YIELD {
-        thread::yield_now();
-    } else {
-        thread::sleep((waited / 256).min(NAP).min(left));
+/// How long a thread that has polled for `waited` sleeps before it polls again, if at all.
+pub(super) fn nap(waited: Duration, urgency: Urgency) -> Option<Duration> {
+    match urgency {
+        Urgency::Eager => (waited >= YIELD).then(|| (waited / 256).min(NAP)),
+        Urgency::Relaxed => (waited >= SPIN).then(|| (waited / 32).min(NAP)),
+    }
+}
+
+impl Promise {
+    /// Sleeps on the event for at most `left`, if the backend can and that is worth it by now.
+    pub(super) fn block(&self, waited: Duration, left: Duration) -> bool {
+        // An event that is ready would return at once, for as long as its job is being released.
+        let block = || self.event.query().is_pending() && self.event.block(left.min(NAP));
+        waited >= SPIN && self.scheduler.health.guard(block).unwrap_or(false)
     }
 }
 

@@ -17,13 +17,14 @@ use std::time::Instant;
 pub(crate) use self::clock::Clock;
 pub use self::issuing::{issuing, replaying};
 pub(crate) use self::zones::Zones;
-use crate::memory::Block;
+use crate::backend::Extent;
+use crate::unreturned::contain;
 use crate::{Device, MemoryKind, Result, SourceLocation, ensure};
 
 /// Receives trace events.
 pub trait Sink: Send + Sync {
     /// Called on whichever thread the event happens, possibly under a queue's lock. It must be
-    /// quick, must not panic, and must not use a device.
+    /// quick, and must not use a device. If it panics, the event is lost and nothing else.
     fn event(&self, event: &Event<'_>);
 }
 
@@ -205,9 +206,14 @@ impl Drop for Span {
     }
 }
 
-pub(crate) fn memory(device: &Device, kind: MemoryKind, block: &Block, change: Change) {
+pub(crate) fn memory(
+    device: &Device,
+    kind: MemoryKind,
+    block: impl FnOnce() -> Extent,
+    change: Change,
+) {
     with_sink(|sink, _| {
-        let (address, bytes) = (block.memory.address(), block.len);
+        let Extent { address, len: bytes } = block();
         sink.event(&Event::Memory { device, kind, address, bytes, change });
     });
 }
@@ -221,5 +227,6 @@ fn with_sink<T>(function: impl FnOnce(&dyn Sink, Level) -> T) -> Option<T> {
         return None;
     }
     let installed = INSTALLED.read().unwrap_or_else(PoisonError::into_inner);
-    installed.as_ref().map(|(sink, level)| function(&**sink, *level))
+    // Events come from the middle of our bookkeeping, which a panic must not cut short.
+    installed.as_ref().and_then(|(sink, level)| contain(|| function(&**sink, *level)))
 }

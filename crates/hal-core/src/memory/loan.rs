@@ -1,0 +1,24 @@
+//! Lending a buffer to another library.
+
+use super::{Buffer, Touch};
+use crate::Result;
+use crate::ir::Access;
+
+/// While it lives, the buffer's memory stays: it is not deallocated, shrunk or put to sleep.
+pub(crate) struct Loan(Buffer);
+
+impl Loan {
+    /// The borrower may read and write all of `buffer`.
+    pub(crate) fn new(buffer: &Buffer) -> Result<Self> {
+        let mut usage = buffer.allocation.usage.lock();
+        usage.rules().check(&Touch::all_of(buffer.range.clone(), Access::Write))?;
+        usage.loans += 1;
+        Ok(Self(buffer.clone()))
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.0.allocation.usage.lock().loans -= 1;
+    }
+}

@@ -1,0 +1,143 @@
+//! The queue operations that run on the host: calls, and transfers to and from its memory and files.
+
+use std::fs::File;
+use std::sync::{Arc, mpsc};
+
+use smallvec::SmallVec;
+
+use super::actions::HostAccess;
+use super::{Queue, Readback, Submission};
+use crate::ir::Access;
+use crate::memory::staging;
+use crate::schedule::{Completion, HostCall};
+use crate::{Buffer, HostBuffer, MemoryKind, Operand, Pod, Result, error};
+
+/// A download of up to this many bytes stays on the stream, and is copied out by whoever awaits it.
+const SMALL_DOWNLOAD: usize = 4 << 20;
+
+impl Queue {
+    /// Calls `function` on the host, on a thread of this queue's own. An error or a panic fails
+    /// the submission.
+    ///
+    /// A queue's calls, uploads and file transfers run one at a time, so the function must not wait
+    /// for another of them. Waiting for work that is ordered after it is an error: to read what the
+    /// queue has computed so far, use [`call_with`](Self::call_with).
+    pub fn call(&self, function: impl FnOnce() -> Result<()> + Send + 'static) -> Submission {
+        self.barrier().on_host(HostCall::Whole(Box::new(function)))
+    }
+
+    /// Like [`call`](Self::call), for a function that reads or writes `buffers`. It sees them as
+    /// they are at this point of the queue, however far ahead the sender is.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let (queue, token) = (device.queue(0), device.allocate(4)?);
+    /// let (sender, tokens) = std::sync::mpsc::channel();
+    /// for step in 0..3u32 {
+    ///     queue.fill(&token, step).send()?;
+    ///     let sender = sender.clone();
+    ///     queue.call_with([token.read()], move |[token]| Ok(_ = sender.send(token.download::<u32>()?))).send()?;
+    /// }
+    /// assert_eq!(tokens.iter().take(3).collect::<Vec<_>>(), [[0], [1], [2]]);
+    /// # Ok(()) }
+    /// ```
+    pub fn call_with<const N: usize>(
+        &self,
+        buffers: [Operand<'_>; N],
+        function: impl FnOnce([HostBuffer<'_>; N]) -> Result<()> + Send + 'static,
+    ) -> Submission {
+        let declared = buffers.iter().map(|operand| {
+            let (buffer, access) = operand.buffer()?;
+            self.device.check_owns("the buffer", buffer.device())?;
+            Ok((buffer.clone(), access))
+        });
+        self.on_host_with(declared.collect(), |buffers| {
+            function(std::array::from_fn(|at| HostBuffer::new(&buffers[at].0, buffers[at].1)))
+        })
+    }
+
+    /// Like [`call`](Self::call), but the submission ends when the function, or anyone it passes
+    /// the [`Completion`] to, says so: before its work to let the queue go on, or long after.
+    pub fn call_deferred(&self, function: impl FnOnce(Completion) + Send + 'static) -> Submission {
+        self.barrier().on_host(HostCall::Deferred(Box::new(function)))
+    }
+
+    /// Overwrites all of `target` with `bytes`, which are kept until then rather than copied now.
+    pub fn upload(&self, bytes: impl AsRef<[u8]> + Send + 'static, target: &Buffer) -> Submission {
+        let checked = target.check_len("upload", bytes.as_ref().len());
+        self.transfer(checked, target, Access::Write, move |target| {
+            let bytes = bytes.as_ref();
+            target.check_len("upload", bytes.len())?;
+            staging::upload_bytes(target, bytes)
+        })
+    }
+
+    /// Copies all of `source` to the host as it is at this point of the queue. Unlike
+    /// [`Buffer::download`], that blocks nothing and ignores the work that is sent later.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let (queue, token) = (device.queue(0), device.upload(&[7u32])?);
+    /// let first = queue.download::<u32>(&token).send()?;
+    /// queue.fill(&token, 8u32).send()?;
+    /// assert_eq!(first.wait()?, [7]); // or `first.await?`
+    /// # Ok(()) }
+    /// ```
+    pub fn download<T: Pod + Send>(&self, source: &Buffer) -> Submission<Readback<Vec<T>>> {
+        let checked = source.count::<T>().map(drop);
+        if source.len() > SMALL_DOWNLOAD {
+            let (sender, receiver) = mpsc::channel();
+            let download = move |source: &Buffer| {
+                HostBuffer::new(source, Access::Read).download().map(|data| _ = sender.send(data))
+            };
+            let read = move || receiver.recv().map_err(|_| error!(Internal, "no data came"));
+            return self.transfer(checked, source, Access::Read, download).reading(read);
+        }
+        let pinned =
+            checked.and_then(|()| self.device.allocate_in(MemoryKind::Pinned, source.len()));
+        let copy = self.one_command(|rec| rec.copy(source, pinned.as_ref().map_err(Clone::clone)?));
+        copy.reading(move || Ok(bytemuck::pod_collect_to_vec(&pinned?.map::<u8>()?)))
+    }
+
+    /// Fills all of `target` from `file`, starting at byte `offset` of the file.
+    pub fn read_file(&self, file: Arc<File>, offset: u64, target: &Buffer) -> Submission {
+        self.transfer(Ok(()), target, Access::Write, move |target| {
+            let what = format!("cannot read {} bytes at offset {offset} of the file", target.len());
+            staging::read_file(&file, offset, target).map_err(|error| error.context(what))
+        })
+    }
+
+    /// Writes all of `source` to `file`, starting at byte `offset` of the file.
+    pub fn write_file(&self, source: &Buffer, file: Arc<File>, offset: u64) -> Submission {
+        self.transfer(Ok(()), source, Access::Read, move |source| {
+            let what =
+                format!("cannot write {} bytes at offset {offset} of the file", source.len());
+            staging::write_file(source, &file, offset).map_err(|error| error.context(what))
+        })
+    }
+
+    /// Moves the bytes of one of this device's buffers, unless `checked` refuses that.
+    fn transfer(
+        &self,
+        checked: Result<()>,
+        buffer: &Buffer,
+        access: Access,
+        transfer: impl FnOnce(&Buffer) -> Result<()> + Send + 'static,
+    ) -> Submission {
+        let checked = checked.and_then(|()| self.device.check_owns("the buffer", buffer.device()));
+        let declared = checked.map(|()| [(buffer.clone(), access)].into());
+        self.on_host_with(declared, |buffers| transfer(&buffers[0].0))
+    }
+
+    /// Runs `function` on the host, with claims on `buffers`.
+    pub(super) fn on_host_with(
+        &self,
+        buffers: Result<SmallVec<[(Buffer, Access); 1]>>,
+        function: impl FnOnce(&[(Buffer, Access)]) -> Result<()> + Send + 'static,
+    ) -> Submission {
+        let submission = self.start(buffers.clone().map(HostAccess));
+        submission.on_host(HostCall::Whole(Box::new(move || function(&buffers?))))
+    }
+}

@@ -1,0 +1,100 @@
+//! Refusing a wait that can never end, because the waiting thread is what holds the work up.
+//!
+//! A host call, and a destructor that runs as a job is released, keep that job from settling. Such
+//! a thread is *on duty*, and before it blocks it follows the job's watchers to see whether they
+//! lead to the timepoint that it waits for.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::timeline::Status;
+use super::{Scheduler, Timepoint};
+use crate::{Result, error};
+
+thread_local!(static ON_DUTY: RefCell<Option<(Duty, Vec<Timepoint>)>> = const { RefCell::new(None) });
+
+pub(super) enum Duty {
+    /// A host call, which ends when its function returns.
+    Call,
+    /// A host call that another thread may end, so that an explicit wait may be meant.
+    DeferredCall,
+    /// Dropping what a job held. If it was in flight, its scheduler retires no other meanwhile.
+    Release(Option<Arc<Scheduler>>),
+}
+
+/// Who asked for a wait.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Origin {
+    User,
+    /// The host's access to a buffer, which waits for the work that conflicts with it.
+    HostAccess,
+}
+
+/// Runs `function`, which must not unwind, as the thread that keeps `outputs` from settling.
+pub(super) fn on_duty(duty: Duty, outputs: Vec<Timepoint>, function: impl FnOnce()) {
+    let outer = ON_DUTY.replace(Some((duty, outputs)));
+    function();
+    ON_DUTY.set(outer);
+}
+
+pub(super) fn is_on_duty() -> bool {
+    ON_DUTY.try_with(|duty| duty.borrow().is_some()).unwrap_or(false)
+}
+
+/// Refuses to wait for all of `points`, if this thread holds one of them up.
+pub(super) fn check(points: &[Timepoint], origin: Origin) -> Result<()> {
+    ON_DUTY.with_borrow(|duty| match duty {
+        Some((Duty::DeferredCall, _)) if origin == Origin::User => Ok(()),
+        Some((Duty::Call | Duty::DeferredCall, outputs)) if leads_to(outputs, points) => Err(error!(
+            FailedPrecondition,
+            "a host call would wait for work that is ordered after it: to read the result of its \
+             own step, declare the buffer to `Queue::call_with`, or use `Queue::download`"
+        )),
+        Some((Duty::Release(retiring), outputs)) => {
+            let behind = retiring.iter().flat_map(|scheduler| scheduler.outputs_in_flight());
+            let outputs: Vec<_> = outputs.iter().cloned().chain(behind).collect();
+            let is_ours = |point: &Timepoint| match (point.status(None), retiring) {
+                (Status::Promised(it), Some(ours)) => Arc::ptr_eq(&it.scheduler, ours),
+                _ => false,
+            };
+            if points.iter().any(is_ours) || leads_to(&outputs, points) {
+                return Err(error!(
+                    FailedPrecondition,
+                    "a destructor would wait for work that follows the submission which is \
+                     dropping it: keep a handle of your own until that submission has ended"
+                ));
+            }
+            Ok(())
+        }
+        _ => Ok(()),
+    })
+}
+
+/// Whether one of `points` is among `outputs`, or those of whatever is held behind them.
+fn leads_to(outputs: &[Timepoint], points: &[Timepoint]) -> bool {
+    // Only a point that no work in flight will settle can be held up.
+    let pending = |point: &&Timepoint| matches!(point.status(None), Status::Pending);
+    let points: Vec<_> = points.iter().filter(pending).collect();
+    let mut unexplored = if points.is_empty() { Vec::new() } else { outputs.to_vec() };
+    let mut seen = HashSet::new();
+    // Kept alive, so that no address in `seen` is reused.
+    let mut explored = Vec::new();
+    while let Some(output) = unexplored.pop() {
+        let settles = |point: &&Timepoint| {
+            Arc::ptr_eq(&point.timeline, &output.timeline) && point.value <= output.value
+        };
+        if output.is_settled() {
+            continue;
+        } else if points.iter().any(settles) {
+            return true;
+        }
+        for dependent in output.timeline.dependents(output.value) {
+            if seen.insert(Arc::as_ptr(&dependent).addr()) {
+                unexplored.extend(dependent.outputs());
+                explored.push(dependent);
+            }
+        }
+    }
+    false
+}

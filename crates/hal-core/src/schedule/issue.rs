@@ -1,0 +1,100 @@
+//! Putting a job on its stream, if it is ready.
+
+use std::sync::Arc;
+
+use super::flight::Launched;
+use super::host::HostThread;
+use super::needs::Readiness;
+use super::timeline::Watch;
+use super::wakeups::Wakeups;
+use super::{Issued, Job, Need, Scheduler, Turn};
+use crate::Error;
+use crate::backend::{Event, Stream};
+
+/// The right to issue a queue's jobs.
+pub(super) struct Issuer {
+    stream: Box<dyn Stream>,
+    host: HostThread,
+}
+
+/// What became of a job. Only `Waiting` and `Over` leave something to do, once nothing is locked.
+pub(super) enum Attempt {
+    InFlight {
+        serial: u64,
+    },
+    OnHost,
+    /// It is not ready.
+    Waiting(Box<Job>),
+    /// It has failed, or had nothing to wait for, and can be released.
+    Over(Box<Job>),
+}
+
+impl Issuer {
+    pub(super) fn new(stream: Box<dyn Stream>) -> Self {
+        Self { stream, host: HostThread::default() }
+    }
+}
+
+impl Scheduler {
+    /// Gives `job` as many turns as it is ready for. If it then waits, `watch` is woken in time.
+    pub(super) fn attempt(
+        self: &Arc<Self>,
+        issuer: &mut Option<Issuer>,
+        mut job: Box<Job>,
+        watch: Watch<'_>,
+        wakeups: &mut Wakeups,
+    ) -> Attempt {
+        let Issuer { stream, host } = issuer.as_mut().expect("a job keeps its queue open");
+        loop {
+            if let Err(error) = self.health.check() {
+                fail(&mut job, error, watch);
+            }
+            let is_for_stream = job.host.is_none() && job.failure.is_none();
+            let target = is_for_stream.then_some((self, &**stream));
+            let readiness = self.health.guard(|| job.needs.readiness(target, watch));
+            let after = match readiness.unwrap_or_else(Readiness::InputFailed) {
+                Readiness::Ready(events) => events,
+                Readiness::Waiting => return Attempt::Waiting(job),
+                Readiness::InputFailed(error) => {
+                    fail(&mut job, error, watch);
+                    continue;
+                }
+            };
+            if job.failure.is_some() {
+                return Attempt::Over(job);
+            } else if job.host.is_some() {
+                return host.run(self, job).map_or_else(Attempt::Over, |()| Attempt::OnHost);
+            }
+
+            let weight = job.action.weight();
+            let mut turn = Turn { stream: &mut **stream, after: &after, event: None };
+            let issued = self.health.guard(|| job.action.issue(&mut turn, &job.done)).flatten();
+            let event: Option<Arc<dyn Event>> = turn.event;
+            match issued {
+                Ok(Issued::All) => {
+                    return match self.launch(Launched { job, event, weight }, wakeups) {
+                        Ok(serial) => Attempt::InFlight { serial },
+                        Err(job) => Attempt::Over(job),
+                    };
+                }
+                Ok(Issued::Part(need)) => {
+                    let part = Launched { job: job.split_off(need), event, weight };
+                    assert!(self.launch(part, wakeups).is_ok(), "a part is on the stream");
+                }
+                Ok(Issued::Nothing(until)) => job.needs.push(until, Need::Settled),
+                Err(error) => {
+                    self.health.note(&error, wakeups);
+                    fail(&mut job, error, watch);
+                }
+            }
+        }
+    }
+}
+
+/// Marks `job` as failed. It now waits only for its turn.
+fn fail(job: &mut Job, error: Error, watch: Watch<'_>) {
+    if job.failure.is_none() {
+        job.needs.fail(watch);
+        job.failure = Some(error);
+    }
+}

@@ -1,0 +1,118 @@
+//! One value of a timeline, to wait for.
+
+use std::fmt;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use super::Wait;
+use super::timeline::{Status, Timeline, Watch, WatchId};
+use super::wakeups::Wakeups;
+use crate::Result;
+
+/// A moment to wait for: the end of a submission, or one value of a [`Semaphore`].
+///
+/// Block on it, `.await` it on any executor, or give it to [`after`](crate::Submission::after).
+/// Work runs whether or not anyone waits. Once reached, a timepoint never fails.
+#[derive(Clone)]
+pub struct Timepoint {
+    pub(super) timeline: Arc<Timeline>,
+    pub(super) value: u64,
+}
+
+impl Timepoint {
+    /// A timepoint on a timeline of its own.
+    pub(crate) fn new() -> Self {
+        Self { timeline: Arc::default(), value: 1 }
+    }
+
+    /// Blocks until the timepoint is reached or fails.
+    pub fn wait(&self) -> Result<()> {
+        self.wait_timeout(Duration::MAX)
+    }
+
+    /// Like [`wait`](Self::wait), but gives up with
+    /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded). The work goes on.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
+        self.outcome().unwrap_or_else(|| Self::all([self]).wait_timeout(timeout))
+    }
+
+    /// The outcome so far, without blocking.
+    pub fn query(&self) -> Poll<Result<()>> {
+        match self.advance(&mut Wakeups::default()) {
+            Status::Settled(outcome) => Poll::Ready(outcome),
+            _ => Poll::Pending,
+        }
+    }
+
+    /// A wait that ends when all of `points` are reached, or as soon as one fails.
+    pub fn all<'a>(points: impl IntoIterator<Item = &'a Timepoint>) -> Wait<()> {
+        Wait::all(points.into_iter().cloned().collect())
+    }
+
+    /// A wait that ends when one of `points` is reached, giving its index, or fails.
+    pub fn any<'a>(points: impl IntoIterator<Item = &'a Timepoint>) -> Wait<usize> {
+        Wait::any(points.into_iter().cloned().collect())
+    }
+
+    /// The outcome as last seen, without asking the device.
+    pub(crate) fn outcome(&self) -> Option<Result<()>> {
+        self.timeline.outcome(self.value)
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        self.timeline.is_settled(self.value)
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.timeline, &other.timeline) && self.value == other.value
+    }
+
+    /// Settles a timepoint from [`new`](Self::new) that no job owns.
+    pub(crate) fn settle(&self, outcome: &Result<()>) {
+        self.timeline.settle(self.value, outcome, &mut Wakeups::default());
+    }
+
+    pub(super) fn status(&self, watch: Watch<'_>) -> Status {
+        self.timeline.status(self.value, watch)
+    }
+
+    pub(super) fn unwatch(&self, id: WatchId) {
+        self.timeline.unwatch(self.value, id);
+    }
+
+    /// The status, after retiring the promised work if the device has finished it.
+    pub(super) fn advance(&self, wakeups: &mut Wakeups) -> Status {
+        match self.status(None) {
+            Status::Promised(promise) if promise.query().is_ready() => {
+                promise.scheduler.retire_through(promise.serial, wakeups);
+                self.status(None)
+            }
+            status => status,
+        }
+    }
+}
+
+impl IntoFuture for Timepoint {
+    type Output = Result<()>;
+    type IntoFuture = Wait<()>;
+
+    fn into_future(self) -> Wait<()> {
+        Wait::all(smallvec::smallvec![self])
+    }
+}
+
+impl IntoFuture for &Timepoint {
+    type Output = Result<()>;
+    type IntoFuture = Wait<()>;
+
+    fn into_future(self) -> Wait<()> {
+        Timepoint::all([self])
+    }
+}
+
+impl fmt::Debug for Timepoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Timepoint").field(&self.outcome()).finish()
+    }
+}

@@ -1,0 +1,78 @@
+//! What one call into the scheduler has set in motion, and how much of that it may do itself.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use smallvec::SmallVec;
+
+use super::Timepoint;
+use crate::unreturned::contain;
+
+/// What one call may spend, in commands issued and jobs retired: about a millisecond's work.
+pub(super) const BUDGET: usize = 512;
+
+/// Whoever watches a timeline.
+#[derive(Clone)]
+pub(super) enum Watcher {
+    /// A future, or a blocked thread.
+    Task(Waker),
+    Dependent(Arc<dyn Dependent>),
+}
+
+/// A watcher that will settle timepoints in its turn: a held job, or a point of a join.
+pub(super) trait Dependent: Send + Sync {
+    /// Looks again at what it waits for. Whom that wakes is added to `wakeups`, so that a long
+    /// chain is a loop and no recursion.
+    fn wake(self: Arc<Self>, wakeups: &mut Wakeups);
+
+    /// The timepoints that it will settle.
+    fn outputs(&self) -> Vec<Timepoint>;
+}
+
+/// Watchers that are woken when this is dropped, which must be outside every lock.
+#[derive(Default)]
+pub(super) struct Wakeups {
+    due: SmallVec<[Watcher; 2]>,
+    spent: usize,
+}
+
+impl Wakeups {
+    pub(super) fn push(&mut self, watcher: Watcher) {
+        self.due.push(watcher);
+    }
+
+    /// Takes `cost` from the budget, if it has that much left.
+    pub(super) fn spend(&mut self, cost: usize) -> bool {
+        let is_affordable = cost <= BUDGET - self.spent;
+        if is_affordable {
+            self.spent += cost;
+        }
+        is_affordable
+    }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.spent == BUDGET
+    }
+
+    #[cold]
+    fn wake_all(&mut self) {
+        while !self.due.is_empty() {
+            for watcher in std::mem::take(&mut self.due) {
+                match watcher {
+                    // One executor's panic must not cost the others their wake-ups.
+                    Watcher::Task(waker) => _ = contain(|| waker.wake()),
+                    Watcher::Dependent(dependent) => dependent.wake(self),
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Wakeups {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.due.is_empty() {
+            self.wake_all();
+        }
+    }
+}
