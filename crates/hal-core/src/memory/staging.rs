@@ -1,84 +1,200 @@
 //! Moving bytes between a buffer and ordinary memory or files, through pinned chunks.
 //!
 //! One core cannot fill pinned memory as fast as the bus drains it, so several threads each take
-//! chunks in turn; while one waits for its copy, the others are filling theirs.
+//! chunks in turn. An uploading thread has two, and fills one while the other is on the bus.
 //!
-//! The caller holds a claim on the buffer, and whatever it had to wait for has finished.
+//! The caller holds a claim on the buffers, and whatever it had to wait for has finished.
 
 use std::fs::File;
+use std::ops::Range;
 use std::{io, iter, thread};
 
 use super::{Buffer, MemoryKind};
-use crate::Result;
 use crate::sync::Mutex;
+use crate::{Result, Timepoint};
 
 const CHUNK: usize = 4 << 20;
-const MAX_THREADS: usize = 8;
+/// As many as fill a PCIe 5 bus from the system's file cache.
+const MAX_THREADS: usize = 12;
 
-pub(crate) fn upload_bytes(target: &Buffer, bytes: &[u8]) -> Result<()> {
-    each_chunk(target, bytes.chunks(CHUNK), |bytes, staging, target| {
-        staging.map()?.copy_from_slice(bytes);
-        copy(staging, target)
+/// Overwrites `targets`, which are of one device, with what `read` gives for a target's index and
+/// an offset within it. They are cut into chunks as if they lay end to end.
+pub(crate) fn upload(
+    targets: &[Buffer],
+    read: impl Fn(usize, usize, &mut [u8]) -> Result<()> + Sync,
+) -> Result<()> {
+    let run = Run::new(targets);
+    share(chunks(run.len()), |next| {
+        let mut stages = [Stage::default(), Stage::default()];
+        for (turn, chunk) in next.enumerate() {
+            stages[turn % 2].upload(&run, chunk, &read)?;
+        }
+        stages.iter_mut().try_for_each(Stage::finish)
     })
 }
 
-pub(crate) fn download_bytes(source: &Buffer, bytes: &mut [u8]) -> Result<()> {
-    each_chunk(source, bytes.chunks_mut(CHUNK), |bytes, staging, source| {
-        copy(source, staging)?;
-        bytes.copy_from_slice(&staging.map()?);
+pub(crate) fn upload_bytes(target: &Buffer, bytes: &[u8]) -> Result<()> {
+    upload(std::slice::from_ref(target), |_, start, chunk| {
+        chunk.copy_from_slice(&bytes[start..][..chunk.len()]);
         Ok(())
     })
 }
 
 pub(crate) fn read_file(file: &File, offset: u64, target: &Buffer) -> Result<()> {
-    each_chunk(target, offsets(offset), |offset, staging, target| {
-        positioned::read_exact_at(file, &mut staging.map()?, offset)?;
-        copy(staging, target)
+    upload(std::slice::from_ref(target), |_, start, chunk| {
+        Ok(positioned::read_exact_at(file, chunk, offset.saturating_add(start as u64))?)
+    })
+}
+
+/// Buffers that are laid end to end.
+struct Run {
+    buffers: Vec<Buffer>,
+    /// Where each of them ends.
+    ends: Vec<usize>,
+}
+
+/// What a chunk has of one buffer of a [`Run`].
+struct Piece {
+    index: usize,
+    in_buffer: Range<usize>,
+    in_chunk: Range<usize>,
+}
+
+impl Run {
+    fn new(buffers: &[Buffer]) -> Self {
+        let mut end = 0;
+        let ends = buffers.iter().map(|buffer| {
+            end += buffer.len();
+            end
+        });
+        Self { ends: ends.collect(), buffers: buffers.iter().map(unclaimed).collect() }
+    }
+
+    fn len(&self) -> usize {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    fn pieces(&self, chunk: Range<usize>) -> impl Iterator<Item = Piece> {
+        let first = self.ends.partition_point(|&end| end <= chunk.start);
+        let pieces = (first..self.ends.len()).map_while(move |index| {
+            let base = self.ends[index] - self.buffers[index].len();
+            let start = base.max(chunk.start);
+            let end = self.ends[index].min(chunk.end);
+            (base < chunk.end).then(|| Piece {
+                index,
+                in_buffer: start - base..end - base,
+                in_chunk: start - chunk.start..end - chunk.start,
+            })
+        });
+        pieces.filter(|piece| !piece.in_chunk.is_empty())
+    }
+}
+
+/// Pinned memory for one chunk after another, and the copy that is reading it.
+#[derive(Default)]
+struct Stage {
+    pinned: Option<Buffer>,
+    copy: Option<Timepoint>,
+}
+
+impl Stage {
+    fn upload(
+        &mut self,
+        run: &Run,
+        chunk: Range<usize>,
+        read: &impl Fn(usize, usize, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.finish()?;
+        let device = run.buffers[0].device();
+        let pinned = match &self.pinned {
+            Some(pinned) => pinned,
+            None => {
+                self.pinned.insert(device.allocate_in(MemoryKind::Pinned, run.len().min(CHUNK))?)
+            }
+        };
+        let mut bytes = pinned.map::<u8>()?;
+        let mut rec = device.record();
+        for Piece { index, in_buffer, in_chunk } in run.pieces(chunk) {
+            read(index, in_buffer.start, &mut bytes[in_chunk.clone()])?;
+            rec.copy(&pinned.slice(in_chunk)?, &run.buffers[index].slice(in_buffer)?)?;
+        }
+        drop(bytes);
+        self.copy = Some(device.transfer_queue().submit(&rec.finish()?).unordered().send()?);
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.copy.take().map_or(Ok(()), |copy| copy.wait())
+    }
+}
+
+/// The copy must not outlast the caller's claim, after an error or a panic either.
+impl Drop for Stage {
+    fn drop(&mut self) {
+        _ = self.finish();
+    }
+}
+
+pub(crate) fn download_bytes(source: &Buffer, bytes: &mut [u8]) -> Result<()> {
+    download(source, bytes.chunks_mut(CHUNK), |bytes, chunk| {
+        bytes.copy_from_slice(chunk);
+        Ok(())
     })
 }
 
 pub(crate) fn write_file(source: &Buffer, file: &File, offset: u64) -> Result<()> {
-    each_chunk(source, offsets(offset), |offset, staging, source| {
-        copy(source, staging)?;
-        Ok(positioned::write_all_at(file, &staging.map()?, offset)?)
+    let offsets = chunks(source.len()).map(|chunk| offset.saturating_add(chunk.start as u64));
+    download(source, offsets, |offset, chunk| Ok(positioned::write_all_at(file, chunk, offset)?))
+}
+
+/// Calls `write` with each chunk of `source`, and the one of `parts` that it belongs in.
+fn download<Part>(
+    source: &Buffer,
+    parts: impl ExactSizeIterator<Item = Part> + Send,
+    write: impl Fn(Part, &[u8]) -> Result<()> + Sync,
+) -> Result<()> {
+    let source = unclaimed(source);
+    let device = source.device();
+    share(chunks(source.len()).zip(parts), |next| {
+        let pinned = device.allocate_in(MemoryKind::Pinned, source.len().min(CHUNK))?;
+        for (chunk, part) in next {
+            let pinned = pinned.slice(..chunk.len())?;
+            let copy = device.transfer_queue().copy(&source.slice(chunk)?, &pinned);
+            copy.unordered().send()?.wait()?;
+            write(part, &pinned.map()?)?;
+        }
+        Ok(())
     })
 }
 
-fn offsets(first: u64) -> impl Iterator<Item = u64> {
-    iter::successors(Some(first), |offset| Some(offset.saturating_add(CHUNK as u64)))
+/// The same bytes, for copies that must not wait for the caller's own claim.
+fn unclaimed(buffer: &Buffer) -> Buffer {
+    Buffer { allocation: buffer.allocation.alias(), range: buffer.range.clone() }
 }
 
-fn copy(source: &Buffer, target: &Buffer) -> Result<()> {
-    source.device().transfer_queue().copy(source, target).unordered().send()?.wait()
+fn chunks(len: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    (0..len).step_by(CHUNK).map(move |start| start..len.min(start + CHUNK))
 }
 
-/// Calls `transfer` for each chunk of `buffer`, with its part of the host side, pinned memory of
-/// its length, and the chunk.
-fn each_chunk<Part>(
-    buffer: &Buffer,
-    parts: impl Iterator<Item = Part> + Send,
-    transfer: impl Fn(Part, &Buffer, &Buffer) -> Result<()> + Sync,
+/// Calls `work` on several threads, which take `items` in turn until they run out or one fails.
+fn share<T>(
+    items: impl ExactSizeIterator<Item = T> + Send,
+    work: impl Fn(&mut dyn Iterator<Item = T>) -> Result<()> + Sync,
 ) -> Result<()> {
-    let buffer = &Buffer { allocation: buffer.allocation.alias(), range: buffer.range.clone() };
-    let chunks = Mutex::new((0..buffer.len()).step_by(CHUNK).zip(parts));
-    let next_chunk = || chunks.lock().next();
+    let count = items.len();
+    let items = Mutex::new(Some(items));
     let work = || {
-        let staging = buffer.device().allocate_in(MemoryKind::Pinned, buffer.len().min(CHUNK))?;
-        while let Some((start, part)) = next_chunk() {
-            let len = (buffer.len() - start).min(CHUNK);
-            transfer(part, &staging.slice(..len)?, &buffer.slice(start..start + len)?)?;
-        }
-        Ok(())
+        let mut next = iter::from_fn(|| items.lock().as_mut()?.next());
+        work(&mut next).inspect_err(|_| *items.lock() = None)
     };
-    if buffer.len() <= CHUNK {
+    if count <= 1 {
         return work();
     }
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    let threads = buffer.len().div_ceil(CHUNK).min(cores).min(MAX_THREADS);
     thread::scope(|scope| {
         // A helper that cannot be started only leaves more chunks for the others.
         let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
-        let helpers: Vec<_> = (1..threads).filter_map(spawn).collect();
+        let helpers: Vec<_> = (1..count.min(cores).min(MAX_THREADS)).filter_map(spawn).collect();
         let join = |helper: thread::ScopedJoinHandle<'_, _>| {
             helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         };

@@ -73,6 +73,37 @@ impl Queue {
         })
     }
 
+    /// Overwrites all of `targets` with bytes that `read` writes straight into pinned memory, while
+    /// the ones before them are on the bus. This is how to load many buffers from files.
+    ///
+    /// `read` gets a target's index, an offset within it, and the bytes from there to fill. It is
+    /// called on several threads at once, roughly in order, and once for each byte. If it fails or
+    /// panics the submission fails, and the targets are left partly written.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let targets = [device.allocate(2)?, device.allocate(3)?];
+    /// let read = |index, _offset, bytes: &mut [u8]| Ok(bytes.fill(index as u8));
+    /// device.queue(0).upload_with(&targets, read).send()?.wait()?;
+    /// assert_eq!(targets[1].download::<u8>()?, [1, 1, 1]);
+    /// # Ok(()) }
+    /// ```
+    pub fn upload_with<'a>(
+        &self,
+        targets: impl IntoIterator<Item = &'a Buffer>,
+        read: impl Fn(usize, usize, &mut [u8]) -> Result<()> + Send + Sync + 'static,
+    ) -> Submission {
+        let declared = targets.into_iter().map(|target| {
+            self.device.check_owns("the buffer", target.device())?;
+            Ok((target.clone(), Access::Write))
+        });
+        self.on_host_with(declared.collect(), |declared| {
+            let targets: Vec<_> = declared.iter().map(|(target, _)| target.clone()).collect();
+            staging::upload(&targets, read)
+        })
+    }
+
     /// Copies all of `source` to the host as it is at this point of the queue. Unlike
     /// [`Buffer::download`], that blocks nothing and ignores the work that is sent later.
     ///
