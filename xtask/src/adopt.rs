@@ -13,8 +13,18 @@ use serde_json::{Value, json};
 use crate::shell::{Run, cargo, command};
 
 /// What hal-core and one backend must not bring with them, as prefixes of `name version`.
-const UNWANTED: &[&str] =
-    &["nccl", "tracy", "hal-trace ", "hal-vm ", "hal-cli ", "clap ", "bindgen ", "cc ", "cmake "];
+const UNWANTED: &[&str] = &[
+    "nccl",
+    "tracy",
+    "hal-trace ",
+    "hal-vm ",
+    "hal-weights ",
+    "hal-cli ",
+    "clap ",
+    "bindgen ",
+    "cc ",
+    "cmake ",
+];
 
 pub(crate) fn run() -> Result<()> {
     let scratch = tempfile::tempdir()?;

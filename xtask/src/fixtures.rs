@@ -8,6 +8,7 @@ mod cpu;
 mod cuda;
 mod kernels;
 mod vm;
+mod weights;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -30,6 +31,8 @@ enum Group {
     Kernels,
     /// The modules of hal-vm's tests.
     Vm,
+    /// The files of hal-weights' tests.
+    Weights,
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
@@ -40,5 +43,6 @@ pub(crate) fn run(args: Args) -> Result<()> {
         Group::Cli => cli::build(),
         Group::Kernels => kernels::build(),
         Group::Vm => vm::build(),
+        Group::Weights => weights::build(),
     })
 }

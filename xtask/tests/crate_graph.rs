@@ -14,10 +14,20 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("cuda-hal", &["hal-core", "cuda-driver-sys"]),
     ("nccl-channel", &["hal-core", "cuda-hal", "nccl-sys"]),
     ("hal-cts", &["hal-core", "cpu-hal"]),
-    ("hal-vm", &["hal-core"]),
+    ("hal-weights", &["hal-core"]),
+    ("hal-vm", &["hal-core", "hal-weights"]),
     (
         "hal-cli",
-        &["hal-core", "hal-trace", "cpu-hal", "cuda-hal", "nccl-channel", "hal-cts", "hal-vm"],
+        &[
+            "hal-core",
+            "hal-trace",
+            "cpu-hal",
+            "cuda-hal",
+            "nccl-channel",
+            "hal-cts",
+            "hal-vm",
+            "hal-weights",
+        ],
     ),
 ];
 

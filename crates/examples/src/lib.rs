@@ -14,7 +14,9 @@ pages! {
     guide: "docs/guide.md",
     models: "docs/models.md",
     tracing: "docs/tracing.md",
+    weights: "docs/weights.md",
     hal_cts: "crates/hal-cts/README.md",
     hal_trace: "crates/hal-trace/README.md",
     hal_vm: "crates/hal-vm/README.md",
+    hal_weights: "crates/hal-weights/README.md",
 }

@@ -1,0 +1,204 @@
+//! Moving tensors onto a device.
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use hal_core::{Buffer, ErrorKind, Queue, Result, Submission, Timepoint, ensure};
+
+use crate::Tensor;
+use crate::tensor::Contents;
+
+/// A smaller tensor is copied, since a process may have only so many mappings.
+const MIN_MAPPED_SIZE: u64 = 64 << 10;
+/// What a mapping keeps of an offset's alignment, on any system.
+const PAGE_SIZE: usize = 4096;
+const REPORT_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Tensors that go to a device together, so that reading some overlaps copying others.
+///
+/// Each is checked as it is added, and nothing is written until the load is run or sent. The tensors
+/// may come from several [`Weights`](crate::Weights).
+///
+/// ```
+/// use hal_weights::{Load, Weights};
+///
+/// # fn main() -> hal_core::Result<()> {
+/// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/sharded");
+/// let device = cpu_hal::open("cpu")?;
+/// let weights = Weights::open(path)?;
+/// let bias = weights.tensor("bias")?;
+/// let arena = device.upload(&[0f32; 4])?;
+///
+/// let mut load = Load::new(&device.queue(0));
+/// let last = load.add(&bias.part(8..12)?)?; // into a new buffer
+/// load.add_into(bias, &arena.slice(4..)?)?; // into one of yours
+/// load.run(|done, total| println!("{done} of {total} bytes"))?;
+///
+/// assert_eq!(last.download::<f32>()?, [3.0]);
+/// assert_eq!(arena.download::<f32>()?, [0.0, 0.5, -1.5, 3.0]);
+/// # Ok(()) }
+/// ```
+#[must_use = "nothing is loaded until it is run or sent"]
+pub struct Load {
+    queue: Queue,
+    alignment: usize,
+    /// What is to be copied, and where to.
+    transfers: Vec<Transfer>,
+    progress: Progress,
+}
+
+struct Transfer {
+    tensor: Tensor,
+    target: Buffer,
+}
+
+impl Load {
+    /// Starts a load that will take its turn on `queue`.
+    pub fn new(queue: &Queue) -> Self {
+        let progress = Progress(Arc::default());
+        Self { queue: queue.clone(), alignment: 1, transfers: Vec::new(), progress }
+    }
+
+    /// Copies, rather than [maps](crate::Weights::map), a tensor whose place in its file is not a
+    /// multiple of `bytes`.
+    ///
+    /// A copy is aligned like any allocation, and by default a mapping is aligned only for its
+    /// elements. IREE's CPU kernels need 64.
+    pub fn with_alignment(self, bytes: usize) -> Self {
+        Self { alignment: bytes, ..self }
+    }
+
+    /// Adds `tensor`, and returns the new buffer of device memory that it will be in.
+    ///
+    /// # Errors
+    ///
+    /// The device has no room for it, or its file was truncated since it was opened.
+    pub fn add(&mut self, tensor: &Tensor) -> Result<Buffer> {
+        if let Some(buffer) = self.map(tensor).map_err(|cause| tensor.blame(cause))? {
+            self.progress.0.total.fetch_add(tensor.size(), Relaxed);
+            self.progress.0.done.fetch_add(tensor.size(), Relaxed);
+            return Ok(buffer);
+        }
+        let buffer = self.queue.device().allocate(tensor.size() as usize);
+        let buffer = buffer.map_err(|cause| tensor.blame(cause))?;
+        self.add_into(tensor, &buffer).map(|()| buffer)
+    }
+
+    /// Adds `tensor`, to overwrite all of `target`. Targets should not overlap.
+    ///
+    /// # Errors
+    ///
+    /// `target` is of another size or device, or the file was truncated since it was opened.
+    pub fn add_into(&mut self, tensor: &Tensor, target: &Buffer) -> Result<()> {
+        let check = || {
+            let ours = self.queue.device();
+            let theirs = target.device();
+            ensure!(ours == theirs, InvalidArgument, "its target is on {theirs:?}, not {ours:?}");
+            tensor.check_size(target.len())?;
+            tensor.check_present()
+        };
+        check().map_err(|cause| tensor.blame(cause))?;
+        self.progress.0.total.fetch_add(tensor.size(), Relaxed);
+        self.transfers.push(Transfer { tensor: tensor.clone(), target: target.clone() });
+        Ok(())
+    }
+
+    /// Loads the tensors after the queue's earlier work, and waits for them.
+    ///
+    /// `report` is called as by [`Progress::watch`].
+    ///
+    /// # Errors
+    ///
+    /// A target is mapped or deallocated, and nothing was written; or a file cannot be read.
+    pub fn run(self, report: impl FnMut(u64, u64)) -> Result<()> {
+        let progress = self.progress();
+        progress.watch(&self.submit().send()?, report)
+    }
+
+    /// Turns it into an operation on its queue, to be ordered, sent and awaited like any other.
+    pub fn submit(self) -> Submission {
+        let Self { queue, mut transfers, progress, .. } = self;
+        // A disk is fastest when it is read in order.
+        transfers.sort_by_key(|Transfer { tensor, .. }| match tensor.contents {
+            Contents::At(offset) => Some((Arc::as_ptr(&tensor.source), offset)),
+            Contents::Splat(_) => None,
+        });
+        let targets: Vec<_> = transfers.iter().map(|it| it.target.clone()).collect();
+        queue.upload_with(&targets, move |index, start, bytes| {
+            transfers[index].tensor.read_at(start as u64, bytes)?;
+            progress.0.done.fetch_add(bytes.len() as u64, Relaxed);
+            Ok(())
+        })
+    }
+
+    /// A view of how far it has got, for use after it is [submitted](Self::submit).
+    pub fn progress(&self) -> Progress {
+        self.progress.clone()
+    }
+
+    /// The tensor where it lies in its file, if the device can use it there.
+    fn map(&self, tensor: &Tensor) -> Result<Option<Buffer>> {
+        let device = self.queue.device();
+        let Contents::At(offset) = tensor.contents else { return Ok(None) };
+        let element = tensor.data_type().map_or(1, |it| 1 << it.block_bytes().trailing_zeros());
+        let is_aligned = |bytes| PAGE_SIZE.is_multiple_of(bytes) && offset % bytes as u64 == 0;
+        let is_worthwhile = device.info().is_host && tensor.size() >= MIN_MAPPED_SIZE;
+        if !(is_worthwhile && is_aligned(element) && is_aligned(self.alignment)) {
+            return Ok(None);
+        }
+        tensor.check_present()?;
+        let mapping = tensor.source.map(offset, tensor.size() as usize).transpose()?;
+        let Some(mut mapping) = mapping else { return Ok(None) };
+        let bytes = NonNull::from(&mut mapping[..]);
+        let address = bytes.cast::<u8>().expose_provenance().get() as u64;
+        // SAFETY: the device's addresses are the host's. The mapping is private and writable, and
+        // the buffer is its only user.
+        unsafe { device.import_device(address, bytes.len(), mapping) }.map(Some)
+    }
+}
+
+impl fmt::Debug for Load {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Load").field(&self.queue).field(&self.progress.total()).finish()
+    }
+}
+
+/// How far a [`Load`] has got. Any thread may look.
+#[derive(Clone, Debug)]
+pub struct Progress(Arc<Counts>);
+
+#[derive(Debug, Default)]
+struct Counts {
+    done: AtomicU64,
+    total: AtomicU64,
+}
+
+impl Progress {
+    /// The bytes that have been read or mapped. The last of them may still be on the bus.
+    pub fn done(&self) -> u64 {
+        self.0.done.load(Relaxed)
+    }
+
+    /// The bytes of all the load's tensors.
+    pub fn total(&self) -> u64 {
+        self.0.total.load(Relaxed)
+    }
+
+    /// Waits for `end`, the load's timepoint. It calls `report` on this thread with
+    /// [`done`](Self::done) and [`total`](Self::total): twenty times a second, and on success.
+    ///
+    /// # Errors
+    ///
+    /// Whatever `end` fails with.
+    pub fn watch(&self, end: &Timepoint, mut report: impl FnMut(u64, u64)) -> Result<()> {
+        let is_late = |error: hal_core::Error| error.kind() == ErrorKind::DeadlineExceeded;
+        // The second test tells a wait that timed out from work that failed by timing out.
+        while end.wait_timeout(REPORT_INTERVAL).is_err_and(is_late) && end.query().is_pending() {
+            report(self.done(), self.total());
+        }
+        end.wait().map(|()| report(self.done(), self.total()))
+    }
+}

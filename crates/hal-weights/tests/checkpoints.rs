@@ -1,0 +1,101 @@
+//! Checkpoints of several files, by their index or their folder.
+
+use std::fs;
+use std::path::Path;
+
+use hal_core::Result;
+use hal_weights::Weights;
+use tempfile::TempDir;
+
+const INDEX: &str = "model.safetensors.index.json";
+const FIRST: &str = "model-00001-of-00002.safetensors";
+const SECOND: &str = "model-00002-of-00002.safetensors";
+const ALL: [&str; 3] = ["bias", "scale", "table"];
+
+/// A copy of the fixture's `files`.
+fn folder(files: &[&str]) -> Result<TempDir> {
+    let folder = TempDir::new()?;
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/sharded");
+    for name in files {
+        fs::copy(fixture.join(name), folder.path().join(name))?;
+    }
+    Ok(folder)
+}
+
+fn names(path: impl AsRef<Path>) -> Result<Vec<String>> {
+    Ok(Weights::open(path)?.tensors().iter().map(|tensor| tensor.name().to_owned()).collect())
+}
+
+#[track_caller]
+fn assert_refused(path: impl AsRef<Path>, parts: &[&str]) {
+    let error = Weights::open(path).unwrap_err().to_string();
+    assert!(parts.iter().all(|part| error.contains(part)), "{error}");
+}
+
+#[test]
+fn the_index_and_the_folder_give_all_shards_and_a_shard_gives_itself() -> Result<()> {
+    let indexed = folder(&[INDEX, FIRST, SECOND])?;
+    assert_eq!(names(&indexed)?, ALL);
+    assert_eq!(names(indexed.path().join(INDEX))?, ALL);
+    assert_eq!(names(indexed.path().join(SECOND))?, ["table"]);
+    assert_eq!(names(folder(&[FIRST, SECOND])?)?, ALL);
+    let table = Weights::open(&indexed)?.tensor("table")?.clone();
+    assert_eq!(table.path(), Some(&*indexed.path().join(SECOND)));
+    Ok(())
+}
+
+#[test]
+fn a_folder_may_hold_other_files_and_an_editors_index() -> Result<()> {
+    let folder = folder(&[INDEX, FIRST, SECOND])?;
+    let index = folder.path().join(INDEX);
+    fs::write(&index, format!("\u{feff}{}", fs::read_to_string(&index)?.replace('\n', "\r\n")))?;
+    for other in ["config.json", "consolidated.safetensors", &format!("._{INDEX}")] {
+        fs::write(folder.path().join(other), "{}")?;
+    }
+    assert_eq!(names(&folder)?, ALL);
+    Ok(())
+}
+
+#[test]
+fn a_missing_or_truncated_shard_is_named_with_a_tensor() -> Result<()> {
+    assert_refused(folder(&[INDEX, FIRST])?, &[SECOND, r#"tensor "table""#, "missing"]);
+    assert_refused(folder(&[SECOND])?, &[FIRST]);
+    let folder = folder(&[INDEX, FIRST, SECOND])?;
+    let shard = folder.path().join(SECOND);
+    fs::write(&shard, fs::read(&shard)?.split_last().unwrap().1)?;
+    assert_refused(&folder, &[SECOND, r#"tensor "table""#, "truncated"]);
+    Ok(())
+}
+
+#[test]
+fn an_index_that_disagrees_with_its_shards_is_refused() -> Result<()> {
+    let folder = folder(&[FIRST])?;
+    for (shard, cause) in [(FIRST, "not in its shard"), ("../w.safetensors", "outside")] {
+        fs::write(folder.path().join(INDEX), format!(r#"{{"weight_map":{{"gain":"{shard}"}}}}"#))?;
+        assert_refused(&folder, &[INDEX, r#"tensor "gain""#, shard, cause]);
+    }
+    Ok(())
+}
+
+#[test]
+fn what_is_ambiguous_is_refused() -> Result<()> {
+    assert_refused(folder(&[])?, &["has no .safetensors"]);
+    let folder = folder(&[FIRST])?;
+    fs::copy(folder.path().join(FIRST), folder.path().join(SECOND))?;
+    assert_refused(&folder, &[FIRST, SECOND, "also in"]);
+    fs::write(folder.path().join("other.gguf"), "")?;
+    assert_refused(&folder, &["several checkpoints", "other.gguf"]);
+    Ok(())
+}
+
+#[test]
+fn the_first_file_of_a_split_gguf_stands_for_all() -> Result<()> {
+    let folder = TempDir::new()?;
+    let [first, second] = [1, 2].map(|it| folder.path().join(format!("m-0000{it}-of-00002.gguf")));
+    let no_tensors = [&b"GGUF\x03\0\0\0"[..], &[0; 16]].concat();
+    fs::write(&first, no_tensors)?;
+    assert_refused(&first, &["m-00002-of-00002.gguf"]);
+    fs::write(second, include_bytes!("fixtures/model.gguf"))?;
+    assert_eq!(names(&first)?, ["bias", "quantized", "table"]);
+    Ok(())
+}

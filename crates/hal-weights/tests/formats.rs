@@ -1,0 +1,122 @@
+//! Single files, as their own libraries write them (`fixtures/write.py`), and damaged.
+
+use hal_core::{ErrorKind, Result};
+use hal_weights::{DataType, Format, Tensor, Weights};
+
+const SAFETENSORS: &[u8] = include_bytes!("fixtures/sharded/model-00001-of-00002.safetensors");
+const GGUF: &[u8] = include_bytes!("fixtures/model.gguf");
+const IRPA: &[u8] = include_bytes!("fixtures/model.irpa");
+
+fn contents(tensor: &Tensor) -> Result<Vec<u8>> {
+    let mut bytes = vec![0xee; tensor.size() as usize];
+    tensor.read_into(&mut bytes).map(|()| bytes)
+}
+
+fn listing(weights: &Weights) -> Vec<String> {
+    weights.tensors().iter().map(Tensor::to_string).collect()
+}
+
+fn safetensors(index: &str, data_len: usize) -> Result<Weights> {
+    let size = (index.len() as u64).to_le_bytes();
+    Weights::from_bytes([&size, index.as_bytes(), &vec![1; data_len]].concat())
+}
+
+#[test]
+fn each_format_gives_names_types_shapes_and_bytes() -> Result<()> {
+    let bias = "bias: F32 [3]";
+    let table = "table: I16 [2, 3]";
+    for (file, format, expected) in [
+        (SAFETENSORS, Format::Safetensors, &[bias, "scale: F64 []"][..]),
+        (GGUF, Format::Gguf, &[bias, "quantized: Q8_0 [3, 32]", table]),
+        (IRPA, Format::Irpa, &[bias, "splat: 6 bytes", table, "untyped: 5 bytes"]),
+    ] {
+        let weights = Weights::from_bytes(file)?;
+        assert_eq!(weights.format(), format);
+        assert_eq!(listing(&weights), expected);
+        let bias = weights.tensor("bias")?;
+        assert_eq!(bias.data_type(), Some(DataType::F32));
+        assert_eq!(contents(bias)?, [0.5f32, -1.5, 3.0].map(f32::to_le_bytes).concat());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_quantized_tensor_is_its_blocks() -> Result<()> {
+    let scale_of_one = [0x00, 0x3c];
+    let block: Vec<u8> = scale_of_one.into_iter().chain(96..128).collect();
+    assert_eq!(contents(Weights::from_bytes(GGUF)?.tensor("quantized")?)?, block.repeat(3));
+    Ok(())
+}
+
+#[test]
+fn a_missing_tensor_and_a_part_outside_one_are_named() -> Result<()> {
+    let weights = Weights::from_bytes(GGUF)?;
+    let missing = weights.tensor("gain").unwrap_err();
+    assert!(missing.kind() == ErrorKind::NotFound && missing.to_string().contains(r#""gain""#));
+    let outside = weights.tensor("bias")?.part(8..13).unwrap_err();
+    assert_eq!(outside.to_string(), r#"tensor "bias": bytes 8..13 are not within its 12"#);
+    Ok(())
+}
+
+#[test]
+fn an_inconsistent_index_names_the_tensor() {
+    for (entry, data_len, cause) in [
+        (r#""F32","shape":[2],"data_offsets":[1,5]"#, 5, "takes 8 bytes, but its offsets are"),
+        (r#""U8","shape":[2],"data_offsets":[2,4]"#, 4, "the tensors before it end at 1"),
+        (r#""U8","shape":[2],"data_offsets":[1,3]"#, 2, "the file is truncated"),
+        (r#""F128","shape":[1],"data_offsets":[1,17]"#, 17, "F128"),
+        (r#""F4","shape":[3],"data_offsets":[1,3]"#, 3, "not a whole number of F4's blocks"),
+        (r#""U64","shape":[4294967296,4294967296],"data_offsets":[1,1]"#, 1, "too large"),
+    ] {
+        let first = r#""a":{"dtype":"U8","shape":[],"data_offsets":[0,1]}"#;
+        let error = safetensors(&format!(r#"{{{first},"b":{{"dtype":{entry}}}}}"#), data_len);
+        let error = error.unwrap_err().to_string();
+        assert!(error.starts_with(r#"tensor "b": "#) && error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn what_is_not_weights_is_told_apart() {
+    for (file, cause) in [
+        (&b""[..], "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"<!DOCTYPE html>", "neither"),
+        (b"GGUF\0\0\0\x03", "big-endian"),
+        (b"GGUF\x01\0\0\0", "version 1"),
+    ] {
+        let error = Weights::from_bytes(file).unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_truncated_file_is_refused_unless_it_lost_only_padding() -> Result<()> {
+    let all = |weights: Weights| weights.tensors().iter().map(contents).collect::<Result<Vec<_>>>();
+    for file in [SAFETENSORS, GGUF, IRPA] {
+        let whole = all(Weights::from_bytes(file)?)?;
+        for len in 0..file.len() {
+            if let Ok(weights) = Weights::from_bytes(&file[..len]) {
+                assert!(file[len..].iter().all(|&byte| byte == 0), "{len} of {}", file.len());
+                assert_eq!(all(weights)?, whole);
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_mutated_file_is_refused_or_can_be_read() -> Result<()> {
+    for file in [SAFETENSORS, GGUF, IRPA] {
+        for index in 0..file.len().min(700) {
+            for byte in [0, 1, b'9', 0xff] {
+                let mut mutated = file.to_vec();
+                mutated[index] = byte;
+                let Ok(weights) = Weights::from_bytes(mutated) else { continue };
+                for tensor in weights.tensors().iter().filter(|tensor| tensor.splat().is_none()) {
+                    contents(tensor)?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
