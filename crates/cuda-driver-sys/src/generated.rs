@@ -210,6 +210,15 @@ pub struct Api {
         ByteCount: usize,
         hStream: CUstream,
     ) -> CUresult,
+    /// `cuMemcpyPeerAsync`
+    pub cuMemcpyPeerAsync: unsafe extern "C" fn(
+        dstDevice: CUdeviceptr,
+        dstContext: CUcontext,
+        srcDevice: CUdeviceptr,
+        srcContext: CUcontext,
+        ByteCount: usize,
+        hStream: CUstream,
+    ) -> CUresult,
     /// `cuMemcpyHtoD_v2`
     pub cuMemcpyHtoD: unsafe extern "C" fn(
         dstDevice: CUdeviceptr,
@@ -683,6 +692,8 @@ impl Api {
                     .ok_or(LoadError::MissingSymbol("cuMemFreeAsync"))?,
                 cuMemcpyAsync: function(lookup(c"cuMemcpyAsync"))
                     .ok_or(LoadError::MissingSymbol("cuMemcpyAsync"))?,
+                cuMemcpyPeerAsync: function(lookup(c"cuMemcpyPeerAsync"))
+                    .ok_or(LoadError::MissingSymbol("cuMemcpyPeerAsync"))?,
                 cuMemcpyHtoD: function(lookup(c"cuMemcpyHtoD_v2"))
                     .ok_or(LoadError::MissingSymbol("cuMemcpyHtoD_v2"))?,
                 cuMemcpyDtoH: function(lookup(c"cuMemcpyDtoH_v2"))

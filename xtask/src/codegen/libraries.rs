@@ -82,6 +82,7 @@ const CUDA: Library = Library {
         "cuMemAllocAsync",
         "cuMemFreeAsync",
         "cuMemcpyAsync",
+        "cuMemcpyPeerAsync",
         "cuMemcpyHtoD_v2",
         "cuMemcpyDtoH_v2",
         "cuMemcpyHtoDAsync_v2",
