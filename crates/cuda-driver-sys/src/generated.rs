@@ -293,9 +293,6 @@ pub struct Api {
         hEvent: CUevent,
         Flags: ::core::ffi::c_uint,
     ) -> CUresult,
-    /// `cuStreamBeginCapture_v2`
-    pub cuStreamBeginCapture:
-        unsafe extern "C" fn(hStream: CUstream, mode: CUstreamCaptureMode) -> CUresult,
     /// `cuStreamEndCapture`
     pub cuStreamEndCapture:
         unsafe extern "C" fn(hStream: CUstream, phGraph: *mut CUgraph) -> CUresult,
@@ -798,8 +795,6 @@ impl Api {
                     .ok_or(LoadError::MissingSymbol("cuStreamSynchronize"))?,
                 cuStreamWaitEvent: function(lookup(c"cuStreamWaitEvent"))
                     .ok_or(LoadError::MissingSymbol("cuStreamWaitEvent"))?,
-                cuStreamBeginCapture: function(lookup(c"cuStreamBeginCapture_v2"))
-                    .ok_or(LoadError::MissingSymbol("cuStreamBeginCapture_v2"))?,
                 cuStreamEndCapture: function(lookup(c"cuStreamEndCapture"))
                     .ok_or(LoadError::MissingSymbol("cuStreamEndCapture"))?,
                 cuThreadExchangeStreamCaptureMode: function(lookup(

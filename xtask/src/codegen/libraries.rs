@@ -97,7 +97,6 @@ const CUDA: Library = Library {
         "cuStreamDestroy_v2",
         "cuStreamSynchronize",
         "cuStreamWaitEvent",
-        "cuStreamBeginCapture_v2",
         "cuStreamEndCapture",
         "cuThreadExchangeStreamCaptureMode",
         "cuEventCreate",
