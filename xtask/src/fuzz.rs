@@ -34,6 +34,8 @@ enum Format {
     Fb,
     Vmfb,
     Irpa,
+    Gguf,
+    Safetensors,
     Npy,
 }
 
@@ -43,7 +45,7 @@ impl Format {
         match self {
             Self::Ptx | Self::Cubin | Self::Fatbin | Self::Fb => "image",
             Self::Vmfb => "vmfb",
-            Self::Irpa => "parameters",
+            Self::Irpa | Self::Gguf | Self::Safetensors => "weights",
             Self::Npy => "npy",
         }
     }

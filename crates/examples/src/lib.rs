@@ -12,6 +12,7 @@ pages! {
     readme: "README.md",
     collectives: "docs/collectives.md",
     guide: "docs/guide.md",
+    kernels: "docs/kernels.md",
     models: "docs/models.md",
     tracing: "docs/tracing.md",
     weights: "docs/weights.md",
