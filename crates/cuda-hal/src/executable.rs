@@ -48,7 +48,18 @@ impl Executable {
 }
 
 /// Adds what the image was built for and what is here, since a mismatch is the usual cause.
-fn explain(error: Error, image: &Image, device: &DeviceInfo) -> Error {
+fn explain(mut error: Error, image: &Image, device: &DeviceInfo) -> Error {
+    let [major, minor, driver] =
+        ["compute_capability_major", "compute_capability_minor", "driver_version"]
+            .map(|key| device.properties[key]);
+    // The driver calls PTX for a later GPU invalid.
+    let is_later = |name: &str| {
+        let number = name.trim_matches(|it: char| !it.is_ascii_digit()).parse::<i64>();
+        number.is_ok_and(|number| number > 10 * major + minor)
+    };
+    if error.kind() == ErrorKind::InvalidArgument && image.architectures().all(is_later) {
+        error = error.with_kind(ErrorKind::Incompatible);
+    }
     // A file for another GPU or driver is that first, whatever it calls.
     let is_unlinked = image.modules.iter().any(|module| module.calls_device_runtime)
         && !matches!(error.kind(), ErrorKind::Incompatible | ErrorKind::DeviceLost);
@@ -58,9 +69,6 @@ fn explain(error: Error, image: &Image, device: &DeviceInfo) -> Error {
              `nvcc -arch=native -rdc=true -dlink -cubin SOURCE -lcudadevrt`",
         );
     }
-    let [major, minor, driver] =
-        ["compute_capability_major", "compute_capability_minor", "driver_version"]
-            .map(|key| device.properties[key]);
     let architectures = image.architectures().collect::<Vec<_>>().join(", ");
     let ptx = image.ptx_version().map(|(major, minor)| format!(", PTX {major}.{minor}"));
     error.context(format_args!(

@@ -1,7 +1,7 @@
 //! Choosing and opening the device.
 
 use anyhow::{Result, bail};
-use hal_core::{Device, Driver, Registry};
+use hal_core::{Device, Driver, Error, ErrorKind, Registry};
 
 use crate::terminal::note;
 
@@ -18,12 +18,14 @@ pub(crate) fn registry() -> Registry {
 
 /// Opens the device at `chosen`, or else the first of `candidates` that opens, and says which.
 ///
-/// `adjust` has the last word on each URI.
-pub(crate) fn open(
+/// `adjust` has the last word on each URI. `load` puts the code on the device, and if that is not for
+/// a candidate, the next one is tried.
+pub(crate) fn open<T>(
     chosen: Option<&str>,
     candidates: &[&str],
     adjust: impl Fn(&mut Uri) -> Result<()>,
-) -> Result<Device> {
+    load: impl Fn(Device) -> Result<T>,
+) -> Result<T> {
     let open = |text| {
         let mut uri = Uri::parse(text);
         adjust(&mut uri)?;
@@ -31,22 +33,31 @@ pub(crate) fn open(
         anyhow::Ok(registry().open(&format!("{driver}://{device}?{}", options.join("&")))?)
     };
     if let Some(uri) = chosen {
-        return open(uri);
+        return load(open(uri)?);
     }
     let mut reasons = String::new();
-    for candidate in candidates {
+    for (index, candidate) in candidates.iter().enumerate() {
         match open(candidate) {
             Ok(device) => {
                 let info = device.info();
                 let hint =
                     if reasons.is_empty() { "" } else { "; `hal devices` says why not a GPU" };
                 note!("running on {} ({}){hint}", info.driver, info.name);
-                return Ok(device);
+                match load(device) {
+                    Err(error) if index + 1 < candidates.len() && is_incompatible(&error) => {
+                        note!("{candidate} cannot load it: {error:#}");
+                    }
+                    outcome => return outcome,
+                }
             }
             Err(error) => reasons += &format!("\n{candidate}: {error:#}"),
         }
     }
     bail!("no device here can run this file{reasons}")
+}
+
+fn is_incompatible(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Error>().is_some_and(|error| error.kind() == ErrorKind::Incompatible)
 }
 
 /// The parts of `driver://device?option&option`, which the driver checks.

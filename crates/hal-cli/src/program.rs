@@ -39,24 +39,28 @@ impl Args {
         if targets.is_empty() {
             targets.push("cpu");
         }
-        let device = device::open(self.device.as_deref(), &targets, |uri: &mut Uri| {
+        let adjust = |uri: &mut Uri| {
             uri.default_option("queues", queues);
             if is_collective { collectives::choose_device(uri) } else { Ok(()) }
-        })?;
-
-        let mut bar = None;
-        let mut loader = module.loader(&device).parameters(&parameters).progress(|done, total| {
-            if total >= PROGRESS_FROM {
-                bar.get_or_insert_with(|| progress_bar(total)).set_position(done);
-            }
-        });
-        if is_collective {
-            loader = loader.channel(&collectives::connect(&device)?);
-        }
-        // SAFETY: a module is a program, and the user has asked for this one to be run.
-        let model = unsafe { loader.load() }?;
+        };
+        let load = |device| Ok((initialize(module, &parameters, &device)?, device));
+        let (model, device) = device::open(self.device.as_deref(), &targets, adjust, load)?;
         Ok((device, model))
     }
+}
+
+fn initialize(module: &Module, parameters: &Parameters, device: &Device) -> Result<Model> {
+    let mut bar = None;
+    let mut loader = module.loader(device).parameters(parameters).progress(|done, total| {
+        if total >= PROGRESS_FROM {
+            bar.get_or_insert_with(|| progress_bar(total)).set_position(done);
+        }
+    });
+    if uses_collectives(module) {
+        loader = loader.channel(&collectives::connect(device)?);
+    }
+    // SAFETY: a module is a program, and the user has asked for this one to be run.
+    Ok(unsafe { loader.load() }?)
 }
 
 /// Reads the module at `path`, where `-` is standard input.

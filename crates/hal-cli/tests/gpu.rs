@@ -22,6 +22,7 @@ fn main() -> ExitCode {
         common::a_false_check_fails_and_all_are_counted,
         common::bench_counts_and_traces_every_callers_calls,
         a_module_for_both_devices_takes_the_gpu,
+        a_module_for_a_later_gpu_falls_back_to_the_cpu,
         launch_passes_scalars_structs_and_buffers,
         launch_takes_the_workgroup_size_from_an_iree_executable,
         a_kernel_that_traps_is_an_error,
@@ -45,6 +46,18 @@ fn device() -> String {
 fn a_module_for_both_devices_takes_the_gpu(sandbox: &Sandbox) {
     let ran = sandbox.hal("run --flagfile=models/digits/run.flags");
     assert!(ran.prints("10xi32=0 1 2 3 4 5 6 7 8 9\n").stderr.starts_with("running on cuda"));
+}
+
+fn a_module_for_a_later_gpu_falls_back_to_the_cpu(sandbox: &Sandbox) {
+    let mut module = sandbox.read("models/digits/digits.vmfb");
+    let (ours, later) = (b".target sm_75\n", b".target sm_990");
+    while let Some(at) = module.windows(ours.len()).position(|bytes| bytes == ours) {
+        module[at..][..later.len()].copy_from_slice(later);
+    }
+    sandbox.write("models/digits/digits.vmfb", module);
+    let ran = sandbox.hal("run --flagfile=models/digits/run.flags");
+    let notes = ran.prints("10xi32=0 1 2 3 4 5 6 7 8 9\n").stderr;
+    assert!(notes.contains("compute_990") && notes.contains("running on cpu"), "{notes}");
 }
 
 fn launch_passes_scalars_structs_and_buffers(sandbox: &Sandbox) {

@@ -179,5 +179,7 @@ fn code_for_another_architecture_is_refused(device: &Device) -> Result<()> {
     let mut cubin = fixture!("mixed.cubin").to_vec();
     cubin[49] = 30;
     assert_error(device.load(&cubin).err(), ErrorKind::Incompatible, &["sm_30"]);
+    let ptx = b".version 8.0 .target sm_990 .address_size 64 .entry idle { ret; }";
+    assert_error(device.load(ptx).err(), ErrorKind::Incompatible, &["compute_990"]);
     assert_works(device)
 }

@@ -85,7 +85,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let arguments =
         args.arguments.iter().map(|spec| parse_argument(spec)).collect::<Result<Vec<_>>>()?;
     let device =
-        device::open(args.device.as_deref(), &[executable::driver_for(&image)], |_| Ok(()))?;
+        device::open(args.device.as_deref(), &[executable::driver_for(&image)], |_| Ok(()), Ok)?;
     // SAFETY: the user has asked for this file's code to be run.
     let kernel = configure(args, &unsafe { device.load_trusted(&image) }.with_context(path)?)?;
 
