@@ -81,11 +81,14 @@ pub(crate) fn build(cargo_build: &mut Command) -> Result<Vec<Program>> {
     let program = |line| {
         let message: Value = serde_json::from_str(line).ok()?;
         let package = Path::new(message["manifest_path"].as_str()?).parent()?.file_name()?;
+        let kind = message["target"]["kind"][0].as_str()?;
+        // An example may be a library, for another language to load.
+        let library = message["filenames"][0].as_str().filter(|_| kind == "example");
         Some(Program {
             package: package.to_str()?.to_owned(),
-            kind: message["target"]["kind"][0].as_str()?.to_owned(),
+            kind: kind.to_owned(),
             name: message["target"]["name"].as_str()?.to_owned(),
-            path: message["executable"].as_str()?.into(),
+            path: message["executable"].as_str().or(library)?.into(),
         })
     };
     Ok(messages.lines().filter_map(program).collect())

@@ -79,7 +79,7 @@ fn write_bundle(dir: &Path, packages: &[String]) -> Result<Bundle> {
     for program in programs {
         let name = match &*program.kind {
             "test" => format!("tests/{}.{}", program.package, program.name),
-            _ => format!("examples/{}", program.name),
+            _ => format!("examples/{}", program.path.file_name().unwrap_or_default().display()),
         };
         bundle.add(&program.path, &name)?;
     }

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use hal_core::backend::{self, Command, CommandList, Uri};
+use hal_core::backend::{self, Command, CommandList, DlpackPlace, Uri};
 use hal_core::{DeviceInfo, MemoryKind, Result, ensure};
 
 use crate::builtins::Builtins;
@@ -57,6 +57,20 @@ unsafe impl backend::Device for Device {
     ) -> Result<Box<dyn backend::Memory>> {
         // SAFETY: the caller's contract is the same.
         self.context.with(|| unsafe { self.allocator.import(kind, address, len) })
+    }
+
+    fn dlpack_place(&self, kind: MemoryKind) -> Option<DlpackPlace> {
+        const CUDA: i32 = 2;
+        const CUDA_HOST: i32 = 3;
+        const CUDA_MANAGED: i32 = 13;
+        Some(match kind {
+            MemoryKind::Device => {
+                DlpackPlace { device_type: CUDA, ordinal: self.info.ordinal as i32 }
+            }
+            MemoryKind::Pinned => DlpackPlace { device_type: CUDA_HOST, ordinal: 0 },
+            MemoryKind::Managed => DlpackPlace { device_type: CUDA_MANAGED, ordinal: 0 },
+            _ => return None,
+        })
     }
 
     fn trim(&self) -> Result<()> {

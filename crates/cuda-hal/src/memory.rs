@@ -144,7 +144,15 @@ impl Allocator {
                 .attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, byte)
                 .map_err(|error| error.context(format_args!("{byte:#x} is not CUDA memory")))?;
             let ours = self.ordinal as u32;
-            ensure!(owner == ours, InvalidArgument, "{byte:#x} is on GPU {owner}, not GPU {ours}");
+            // Managed memory moves to any GPU, whichever one it was made under.
+            let is_managed = || {
+                self.attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED, byte) == Ok(1)
+            };
+            ensure!(
+                owner == ours || is_managed(),
+                InvalidArgument,
+                "{byte:#x} is on GPU {owner}, not GPU {ours}"
+            );
         }
         Ok(Memory::boxed(context, Extent { address, len }, None, ()))
     }
@@ -152,7 +160,7 @@ impl Allocator {
     /// One of the four-byte attributes of `address`.
     fn attribute(&self, which: CUpointer_attribute, address: u64) -> Result<u32> {
         let mut value = 0u32;
-        // SAFETY: both callers' attributes fit, and any address may be asked about.
+        // SAFETY: all callers' attributes fit, and any address may be asked about.
         unsafe {
             call!(
                 self.context.api(),

@@ -4,7 +4,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use hal_core::dlpack::{DataType, ManagedTensor, Tensor};
+use hal_core::dlpack::{DataType, DlpackPlace, ManagedTensor, Tensor};
 use hal_core::{ErrorKind, MemoryKind, Result};
 
 /// `DLManagedTensorVersioned`, then what our producer keeps with it.
@@ -132,5 +132,34 @@ fn an_export_has_the_c_layout_and_keeps_its_memory() -> Result<()> {
     // SAFETY: no consumer took it.
     unsafe { ManagedTensor::delete(managed) };
     assert_eq!(device.memory_stats(MemoryKind::Device).allocations, 0);
+    Ok(())
+}
+
+#[test]
+fn an_unversioned_tensor_has_the_c_layout_and_comes_back() -> Result<()> {
+    let device = cpu_hal::open("cpu")?;
+    let buffer = device.upload(&[1u16, 2, 3])?.slice(2..)?;
+    let address = buffer.address()?;
+    let managed = Tensor::new(buffer, DataType::uint(16), &[2])?.export_unversioned()?;
+    // SAFETY: `DLManagedTensor` is eight words, which start with the data, the device and the rank.
+    let words = unsafe { managed.cast::<[u64; 8]>().read() };
+    assert_eq!([words[0], words[1], words[2] & 0xffff_ffff, words[5]], [address, 1, 1, 0]);
+
+    // SAFETY: it is fresh, and its buffer has no other handle.
+    let tensor = unsafe { Tensor::import_unversioned(&cpu_hal::open("cpu")?, managed) }?;
+    assert_eq!((tensor.shape(), tensor.buffer().download::<u16>()?), (&[2][..], vec![2, 3]));
+    assert_eq!(device.memory_stats(MemoryKind::Device).allocations, 1);
+    drop(tensor);
+    device.trim()?;
+    assert_eq!(device.memory_stats(MemoryKind::Device).allocations, 0);
+    Ok(())
+}
+
+#[test]
+fn a_tensor_is_placed_only_where_it_can_be_reached() -> Result<()> {
+    let tensor = Tensor::new(cpu_hal::open("cpu")?.allocate(4)?, DataType::int(32), &[])?;
+    assert_eq!(tensor.clone().with_place(DlpackPlace::HOST)?.place()?, DlpackPlace::HOST);
+    let refused = tensor.with_place(DlpackPlace { device_type: 2, ordinal: 0 }).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::InvalidArgument);
     Ok(())
 }

@@ -8,6 +8,7 @@
 //! Every object keeps alive what it needs, since hal-core drops them in any order, on any thread.
 
 mod collectives;
+mod place;
 mod uri;
 
 use std::any::Any;
@@ -17,6 +18,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 pub use collectives::{CollectiveCall, CollectiveGroup, CollectiveOp};
+pub use place::DlpackPlace;
 pub use uri::Uri;
 
 pub use crate::ir::{Argument, Command, CommandList, Dispatch, Extent, Launch, Native, Region};
@@ -71,6 +73,11 @@ pub unsafe trait Device: Any + Send + Sync {
     /// How many bytes of the device's memory no one holds.
     fn available_memory(&self) -> Result<u64> {
         Err(error!(Unsupported, "the device does not tell how much of its memory is free"))
+    }
+
+    /// Where DLPack has this device's memory of `kind`, if it has a name for that.
+    fn dlpack_place(&self, _kind: MemoryKind) -> Option<DlpackPlace> {
+        self.info().is_host.then_some(DlpackPlace::HOST)
     }
 
     /// Returns to the system whatever freed memory the backend still holds.

@@ -1,5 +1,7 @@
 //! Lending a buffer to another library.
 
+use std::ptr::NonNull;
+
 use super::{Buffer, Touch};
 use crate::Result;
 use crate::ir::Access;
@@ -14,6 +16,12 @@ impl Loan {
         usage.rules().check(&Touch::all_of(buffer.range.clone(), Access::Write))?;
         usage.loans += 1;
         Ok(Self(buffer.clone()))
+    }
+
+    /// The address by which the host reaches the buffer, if it can.
+    pub(crate) fn host(&self) -> Option<NonNull<u8>> {
+        let first = self.0.allocation.backing.lock().as_ref()?.memory().host()?;
+        NonNull::new(first.as_ptr().wrapping_add(self.0.range.start))
     }
 }
 
