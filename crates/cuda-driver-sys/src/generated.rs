@@ -446,6 +446,28 @@ pub struct Api {
     /// `cuGraphNodeGetType`
     pub cuGraphNodeGetType:
         unsafe extern "C" fn(hNode: CUgraphNode, type_: *mut CUgraphNodeType) -> CUresult,
+    /// `cuGraphChildGraphNodeGetGraph`
+    pub cuGraphChildGraphNodeGetGraph:
+        unsafe extern "C" fn(hNode: CUgraphNode, phGraph: *mut CUgraph) -> CUresult,
+    /// `cuGraphMemcpyNodeGetParams`
+    pub cuGraphMemcpyNodeGetParams:
+        unsafe extern "C" fn(hNode: CUgraphNode, nodeParams: *mut CUDA_MEMCPY3D) -> CUresult,
+    /// `cuGraphMemAllocNodeGetParams`
+    pub cuGraphMemAllocNodeGetParams: unsafe extern "C" fn(
+        hNode: CUgraphNode,
+        params_out: *mut CUDA_MEM_ALLOC_NODE_PARAMS,
+    ) -> CUresult,
+    /// `cuGraphMemFreeNodeGetParams`
+    pub cuGraphMemFreeNodeGetParams:
+        unsafe extern "C" fn(hNode: CUgraphNode, dptr_out: *mut CUdeviceptr) -> CUresult,
+    /// `cuDeviceGraphMemTrim`
+    pub cuDeviceGraphMemTrim: unsafe extern "C" fn(device: CUdevice) -> CUresult,
+    /// `cuDeviceGetGraphMemAttribute`
+    pub cuDeviceGetGraphMemAttribute: unsafe extern "C" fn(
+        device: CUdevice,
+        attr: CUgraphMem_attribute,
+        value: *mut ::core::ffi::c_void,
+    ) -> CUresult,
     /// `cuGraphKernelNodeGetAttribute`
     pub cuGraphKernelNodeGetAttribute: unsafe extern "C" fn(
         hNode: CUgraphNode,
@@ -857,6 +879,20 @@ impl Api {
                     .ok_or(LoadError::MissingSymbol("cuGraphGetNodes"))?,
                 cuGraphNodeGetType: function(lookup(c"cuGraphNodeGetType"))
                     .ok_or(LoadError::MissingSymbol("cuGraphNodeGetType"))?,
+                cuGraphChildGraphNodeGetGraph: function(lookup(c"cuGraphChildGraphNodeGetGraph"))
+                    .ok_or(LoadError::MissingSymbol(
+                    "cuGraphChildGraphNodeGetGraph",
+                ))?,
+                cuGraphMemcpyNodeGetParams: function(lookup(c"cuGraphMemcpyNodeGetParams"))
+                    .ok_or(LoadError::MissingSymbol("cuGraphMemcpyNodeGetParams"))?,
+                cuGraphMemAllocNodeGetParams: function(lookup(c"cuGraphMemAllocNodeGetParams"))
+                    .ok_or(LoadError::MissingSymbol("cuGraphMemAllocNodeGetParams"))?,
+                cuGraphMemFreeNodeGetParams: function(lookup(c"cuGraphMemFreeNodeGetParams"))
+                    .ok_or(LoadError::MissingSymbol("cuGraphMemFreeNodeGetParams"))?,
+                cuDeviceGraphMemTrim: function(lookup(c"cuDeviceGraphMemTrim"))
+                    .ok_or(LoadError::MissingSymbol("cuDeviceGraphMemTrim"))?,
+                cuDeviceGetGraphMemAttribute: function(lookup(c"cuDeviceGetGraphMemAttribute"))
+                    .ok_or(LoadError::MissingSymbol("cuDeviceGetGraphMemAttribute"))?,
                 cuGraphKernelNodeGetAttribute: function(lookup(c"cuGraphKernelNodeGetAttribute"))
                     .ok_or(LoadError::MissingSymbol(
                     "cuGraphKernelNodeGetAttribute",
@@ -2721,6 +2757,26 @@ pub type CUmemPoolProps_v1 = CUmemPoolProps_st;
 pub type CUmemPoolProps = CUmemPoolProps_v1;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct CUDA_MEM_ALLOC_NODE_PARAMS_v1_st {
+    pub poolProps: CUmemPoolProps,
+    pub accessDescs: *const CUmemAccessDesc,
+    pub accessDescCount: usize,
+    pub bytesize: usize,
+    pub dptr: CUdeviceptr,
+}
+impl Default for CUDA_MEM_ALLOC_NODE_PARAMS_v1_st {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type CUDA_MEM_ALLOC_NODE_PARAMS_v1 = CUDA_MEM_ALLOC_NODE_PARAMS_v1_st;
+pub type CUDA_MEM_ALLOC_NODE_PARAMS = CUDA_MEM_ALLOC_NODE_PARAMS_v1;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct CUDA_MEM_ALLOC_NODE_PARAMS_v2_st {
     pub poolProps: CUmemPoolProps,
     pub accessDescs: *const CUmemAccessDesc,
@@ -2744,6 +2800,20 @@ pub struct CUDA_MEM_FREE_NODE_PARAMS_st {
     pub dptr: CUdeviceptr,
 }
 pub type CUDA_MEM_FREE_NODE_PARAMS = CUDA_MEM_FREE_NODE_PARAMS_st;
+impl CUgraphMem_attribute_enum {
+    pub const CU_GRAPH_MEM_ATTR_USED_MEM_CURRENT: CUgraphMem_attribute_enum =
+        CUgraphMem_attribute_enum(0);
+    pub const CU_GRAPH_MEM_ATTR_USED_MEM_HIGH: CUgraphMem_attribute_enum =
+        CUgraphMem_attribute_enum(1);
+    pub const CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT: CUgraphMem_attribute_enum =
+        CUgraphMem_attribute_enum(2);
+    pub const CU_GRAPH_MEM_ATTR_RESERVED_MEM_HIGH: CUgraphMem_attribute_enum =
+        CUgraphMem_attribute_enum(3);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct CUgraphMem_attribute_enum(pub ::core::ffi::c_uint);
+pub use self::CUgraphMem_attribute_enum as CUgraphMem_attribute;
 impl CUgraphChildGraphNodeOwnership_enum {
     pub const CU_GRAPH_CHILD_GRAPH_OWNERSHIP_CLONE: CUgraphChildGraphNodeOwnership_enum =
         CUgraphChildGraphNodeOwnership_enum(0);
