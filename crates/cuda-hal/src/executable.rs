@@ -93,12 +93,13 @@ impl backend::Executable for Executable {
         let missing = || error!(NotFound, "the executable has no global named {name:?}");
         let symbol = CString::new(name).map_err(|_| missing())?;
         for module in &self.modules {
-            let (context, mut len) = (module.0.context(), 0);
+            let context = module.handle.context();
+            let mut len = 0;
             // SAFETY: the module is live, and the call only writes its results.
             match context.with(|| unsafe {
                 get!(
                     context.api(),
-                    cuModuleGetGlobal(&raw mut len, module.0.raw(), symbol.as_ptr())
+                    cuModuleGetGlobal(&raw mut len, module.handle.raw(), symbol.as_ptr())
                 )
             }) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -112,7 +113,9 @@ impl backend::Executable for Executable {
     }
 }
 
-pub(crate) struct Module(Owned<CUmodule>);
+pub(crate) struct Module {
+    handle: Owned<CUmodule>,
+}
 
 impl Module {
     /// Loads `code`, and puts the compiler's log in any error.
@@ -133,7 +136,7 @@ impl Module {
                 context.api(),
                 cuModuleLoadDataEx(code, 2, keys.as_mut_ptr(), values.as_mut_ptr())
             )?;
-            Ok(Self(Owned::new(context, raw, context.api().cuModuleUnload)))
+            Ok(Self { handle: Owned::new(context, raw, context.api().cuModuleUnload) })
         });
         loaded.map_err(|error| {
             match CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().trim() {
@@ -144,10 +147,10 @@ impl Module {
     }
 
     pub(crate) fn function(self: &Arc<Self>, symbol: &CStr) -> Result<Function> {
-        let context = self.0.context();
+        let context = self.handle.context();
         // SAFETY: the module is live, and the call only writes its result.
         let raw = context.with(|| unsafe {
-            get!(context.api(), cuModuleGetFunction(self.0.raw(), symbol.as_ptr()))
+            get!(context.api(), cuModuleGetFunction(self.handle.raw(), symbol.as_ptr()))
         });
         let raw = raw.map_err(|error| error.context(format_args!("kernel {symbol:?}")))?;
         Ok(Function { raw, module: self.clone() })
@@ -162,13 +165,15 @@ pub(crate) struct Function {
 
 impl Function {
     pub(crate) fn context(&self) -> &Context {
-        self.module.0.context()
+        self.module.handle.context()
     }
 
     /// The parameters, if the driver can tell, as it can from CUDA 12.4 on.
     fn params(&self) -> Option<Vec<Param>> {
         let ask = self.context().api().cuFuncGetParamInfo?;
-        let (mut params, mut offset, mut size) = (Vec::new(), 0, 0);
+        let mut params = Vec::new();
+        let mut offset = 0;
+        let mut size = 0;
         loop {
             // SAFETY: the function is live, and the call only writes its results.
             match unsafe { ask(self.raw, params.len(), &raw mut offset, &raw mut size) } {

@@ -195,7 +195,8 @@ impl backend::Kernel for Kernel {
         let mut threads = 0i32;
         // SAFETY: the function is live, and the call only writes its results.
         let _least_grid: i32 = context.with(|| unsafe {
-            let (function, shared) = (self.function.raw, shared_memory as usize);
+            let function = self.function.raw;
+            let shared = shared_memory as usize;
             get!(
                 context.api(),
                 cuOccupancyMaxPotentialBlockSize(&raw mut threads, function, None, shared, 0)

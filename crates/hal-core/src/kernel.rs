@@ -11,6 +11,20 @@ use crate::{Device, DeviceInfo, KernelInfo, Limits, Result, ensure};
 ///
 /// The shape starts as the executable declares it. Plain CUDA kernels usually declare none, and
 /// need [`with_workgroup_size`](Self::with_workgroup_size).
+///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// let device = cpu_hal::open("cpu")?;
+/// let size = cpu_hal::kernel(&device, "size", |group| Ok(group.buffer(0)?[0].set(group.size())))?;
+/// let tiled = size.with_workgroup_size([16, 8])?.with_shared_memory(4096)?; // `size` is unchanged
+///
+/// let out = device.allocate(12)?;
+/// // SAFETY: the one workgroup writes three words.
+/// unsafe { device.queue(0).dispatch(&tiled, 1, hal_core::args![out]) }.send()?.wait()?;
+/// assert_eq!(out.download::<u32>()?, [16, 8, 1]);
+/// # Ok(()) }
+/// ```
+#[doc(alias = "CUfunction")]
 #[derive(Clone)]
 pub struct Kernel {
     pub(crate) configured: Arc<Configured>,
@@ -27,6 +41,7 @@ pub(crate) struct Configured {
     /// The most workgroups in a cooperative grid, or why no dispatch can be recorded. That is told
     /// only then, since a kernel is configured one method at a time.
     max_workgroups: Result<Option<u32>>,
+    /// After `backend`, so that what a kernel holds of a user's is dropped with this.
     _executable: Arc<Loaded>,
 }
 
@@ -89,8 +104,15 @@ impl Kernel {
     }
 
     /// This kernel with `size` threads along each axis of a workgroup.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if an axis is zero, and `OutOfRange` past the limits of the device or the
+    /// kernel.
+    #[doc(alias = "blockDim")]
     pub fn with_workgroup_size(&self, size: impl Dimensions) -> Result<Self> {
-        let (size, name) = (size.xyz(), &self.info().name);
+        let size = size.xyz();
+        let name = &self.info().name;
         ensure!(
             size != UNSET,
             InvalidArgument,
@@ -103,6 +125,10 @@ impl Kernel {
     ///
     /// A CUDA kernel that declares some and is given none is refused as it is recorded, if its PTX
     /// shows that every launch uses it. Any other runs, and is named in the error should it fault.
+    ///
+    /// # Errors
+    ///
+    /// `OutOfRange` past what the device has left beside the kernel's static shared memory.
     pub fn with_shared_memory(&self, bytes: u32) -> Result<Self> {
         self.with(|launch| launch.shared_memory = bytes)
     }
@@ -111,6 +137,10 @@ impl Kernel {
     ///
     /// On CUDA, a cluster of more than eight must also fit beside the kernel's registers and shared
     /// memory. One that does not is refused as it is recorded.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if an axis is zero, and `OutOfRange` past the device's limit.
     pub fn with_cluster_size(&self, size: impl Dimensions) -> Result<Self> {
         self.with(|launch| launch.cluster_size = Some(size.xyz()))
     }
@@ -120,6 +150,7 @@ impl Kernel {
     /// That is CUDA's programmatic dependent launch, which hides the gap between short kernels on
     /// sm_90 and later, and is ignored elsewhere. Dispatching such a kernel is sound only if it
     /// executes `griddepcontrol.wait` before it touches its buffers.
+    #[doc(alias = "programmatic dependent launch")]
     pub fn with_early_launch(&self) -> Result<Self> {
         self.with(|launch| launch.early = true)
     }
@@ -272,7 +303,8 @@ fn declared(kernel: &KernelInfo) -> Launch {
 
 fn check_launch(name: &str, launch: &Launch, limits: &Limits) -> Result<()> {
     let check = || {
-        let (bytes, limit) = (launch.shared_memory, limits.shared_memory);
+        let bytes = launch.shared_memory;
+        let limit = limits.shared_memory;
         ensure!(
             bytes <= limit,
             OutOfRange,

@@ -115,7 +115,8 @@ impl Sink for Collector {
                 self.push(Record::Executed { track, spans, labels }, zones.len());
             }
             Event::Memory { device, kind, address, bytes, change, .. } => {
-                let (pool, time) = (Pool { device: device.id(), kind }, since(Instant::now()));
+                let pool = Pool { device: device.id(), kind };
+                let time = since(Instant::now());
                 self.push(Record::Memory(Block { pool, address, bytes, change, time }), 1);
             }
             _ => {}

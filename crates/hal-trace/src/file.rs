@@ -51,7 +51,8 @@ impl TraceFile {
         if let Some(&ids) = self.lanes.get(&lane) {
             return ids;
         }
-        let (pid, tid) = (self.pid(lane.track.device()), 100 + self.lanes.len());
+        let pid = self.pid(lane.track.device());
+        let tid = 100 + self.lanes.len();
         self.event(metadata("thread_name", pid, tid, &lane.name()));
         self.lanes.insert(lane, (pid, tid));
         (pid, tid)
@@ -70,7 +71,8 @@ impl TraceFile {
 
 impl Timeline for TraceFile {
     fn begin(&mut self, lane: Lane, time: u64, label: Option<&Arc<Label>>) {
-        let ((pid, tid), ts) = (self.ids(lane), Microseconds(time));
+        let (pid, tid) = self.ids(lane);
+        let ts = Microseconds(time);
         let (name, category, args) = match label {
             Some(label) => (json!(label.name), json!(lowercase(label.kind)), arguments(label)),
             None => (json!(lane.track.name()), json!("host"), json!({})),
@@ -81,12 +83,14 @@ impl Timeline for TraceFile {
     }
 
     fn end(&mut self, lane: Lane, time: u64) {
-        let ((pid, tid), ts) = (self.ids(lane), Microseconds(time));
+        let (pid, tid) = self.ids(lane);
+        let ts = Microseconds(time);
         self.event(format_args!(r#"{{"ph":"E","pid":{pid},"tid":{tid},"ts":{ts}}}"#));
     }
 
     fn memory(&mut self, block: &Block, used: usize) {
-        let (pid, ts) = (self.pid(Some(block.pool.device)), Microseconds(block.time));
+        let pid = self.pid(Some(block.pool.device));
+        let ts = Microseconds(block.time);
         let name = json!(block.pool.name());
         self.event(format_args!(
             r#"{{"ph":"C","pid":{pid},"ts":{ts},"name":{name},"args":{{"bytes":{used}}}}}"#

@@ -30,7 +30,8 @@ impl Lanes {
         let mut by_start: Vec<_> = (0..spans.len()).collect();
         by_start.sort_by_key(|&index| spans[index].start);
 
-        let (mut roots, mut children) = (Vec::new(), vec![Vec::<usize>::new(); spans.len()]);
+        let mut roots = Vec::new();
+        let mut children = vec![Vec::<usize>::new(); spans.len()];
         for index in by_start {
             let Span { start, end, parent } = spans[index];
             let has_room = |&parent: &usize| {

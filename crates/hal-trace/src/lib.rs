@@ -98,7 +98,8 @@ impl Trace {
             nvtx: options.nvtx,
         };
         let installed = trace::install(Arc::new(sink), level)?;
-        let (writer, source) = (Writer::new(options, collector.epoch())?, collector.clone());
+        let writer = Writer::new(options, collector.epoch())?;
+        let source = collector.clone();
         let thread = thread::Builder::new().name("hal-trace".into());
         let writer = thread.spawn(move || writer.run(&source))?;
         Ok(Self(Some(Running { installed, collector, writer })))

@@ -46,7 +46,8 @@ impl fmt::Display for Report {
             writeln!(f, "{:>9} {:>10} {:>10} {:>7}  name", "calls", "total", "median", "share")?;
         }
         for Row { name, calls, total, median, share, .. } in &self.rows {
-            let (name, percent) = (name.escape_debug(), share * 100.0);
+            let name = name.escape_debug();
+            let percent = share * 100.0;
             writeln!(f, "{calls:>9} {total:>10.2?} {median:>10.2?} {percent:>6.1}%  {name}")?;
         }
         if self.lost > 0 {
@@ -106,7 +107,8 @@ impl Tally {
     }
 
     fn median(&self) -> u64 {
-        let (half, mut seen) = (self.calls() / 2, 0);
+        let half = self.calls() / 2;
+        let mut seen = 0;
         let middle = self.counts.iter().find(|(_, count)| {
             seen += **count;
             seen > half

@@ -160,7 +160,8 @@ impl Connection {
             None => return None,
         };
         // Of the types that this client can name, OpenCL's behaves like a compute queue.
-        let (kind, now) = (GpuContextType::OpenCL, self.ticks(Instant::now()));
+        let kind = GpuContextType::OpenCL;
+        let now = self.ticks(Instant::now());
         let context = self.client.clone().new_gpu_context(Some(&name), kind, now, 1.0).ok()?;
         self.contexts.insert(lane, context.clone());
         Some(context)

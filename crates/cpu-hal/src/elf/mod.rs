@@ -90,7 +90,8 @@ impl Library {
         // SAFETY: as above.
         let sanitizer = unsafe { (*tables.header).sanitizer };
         ensure!(sanitizer == 0, Unsupported, "the library was compiled with a sanitizer");
-        let (imports, constants) = (tables.imports.count, tables.constant_count);
+        let imports = tables.imports.count;
+        let constants = tables.constant_count;
         ensure!(imports == 0, Unsupported, "the library imports {imports} plugin function(s)");
         ensure!(constants == 0, Unsupported, "the library needs {constants} load-time constant(s)");
         Ok(tables)
@@ -127,7 +128,8 @@ unsafe fn describe(exports: &abi::Exports, index: usize) -> Result<KernelInfo> {
     let bindings = iter::repeat_n(binding, attributes.binding_count.into());
     let constants = iter::repeat_n(Param::Value { size: 4 }, attributes.constant_count.into());
     info.params = Some(bindings.chain(constants).collect());
-    let ([x, y], z) = (attributes.workgroup_size_xy, attributes.workgroup_size_z);
+    let [x, y] = attributes.workgroup_size_xy;
+    let z = attributes.workgroup_size_z;
     info.workgroup_size = Some([x, y, z.into()].map(|size| size.max(1)));
     info.shared_memory = u32::from(attributes.local_memory_pages) * abi::PAGE;
     info.location = location
@@ -154,7 +156,8 @@ impl Code for Export {
             }
         }
         // The device's limits and the declared parameters keep each number within its field.
-        let ([size_x, size_y, size_z], [x, y, z]) = (launch.workgroup_size, launch.grid);
+        let [size_x, size_y, size_z] = launch.workgroup_size;
+        let [x, y, z] = launch.grid;
         let dispatch = abi::Dispatch {
             workgroup_size_xy: [size_x, size_y],
             workgroup_size_z: size_z as u16,

@@ -45,7 +45,8 @@ pub(super) fn read_bare(bytes: &[u8]) -> Result<(Vec<Module>, Vec<Export>)> {
     ensure!(!modules.is_empty(), InvalidArgument, "it holds no code");
 
     let exports = root.exports().into_iter().flatten().map(|export| {
-        let (module, symbol) = (export.module_ordinal() as usize, export.symbol());
+        let module = export.module_ordinal() as usize;
+        let symbol = export.symbol();
         let entries = entries.get(module).ok_or_else(|| {
             error!(InvalidArgument, "kernel {symbol:?} is in module {module} of {}", entries.len())
         })?;
@@ -66,7 +67,9 @@ pub(super) fn read_bare(bytes: &[u8]) -> Result<(Vec<Module>, Vec<Export>)> {
 
 pub(super) fn read_legacy(bytes: &[u8]) -> Result<(Vec<Module>, Vec<Export>)> {
     let root = verified::<iree_cuda::Executable<'_>>(bytes)?;
-    let (symbols, dims, shared_memory) = (root.symbols(), root.block_dims(), root.shared_memory());
+    let symbols = root.symbols();
+    let dims = root.block_dims();
+    let shared_memory = root.shared_memory();
     ensure!(
         dims.len() == symbols.len() && shared_memory.len() == symbols.len(),
         InvalidArgument,

@@ -18,6 +18,13 @@
 //!
 //! The driver takes code without a length and arguments without types. So this module checks that
 //! a binary's tables lie within it, and reads each kernel's real signature from the code.
+//!
+//! # How it works
+//!
+//! `format` tells what the bytes are. A container (`iree`, `fatbin`) is opened, and each piece of
+//! code in it goes to the reader of its kind (`ptx`, `cubin`). Those give an *entry* for each kernel
+//! as it was compiled. An *export* is an entry under the name and shape that users see, which a
+//! container may declare, and which is then checked against the entry.
 
 #![forbid(unsafe_code)]
 

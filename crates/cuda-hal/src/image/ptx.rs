@@ -91,7 +91,8 @@ fn entry(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>) -> Result<Option<Entry>
 /// Reads `.param .align 8 .b8 name[24]` or the like. An opaque type, as of a texture, has no size.
 fn param_size(tokens: &mut Tokens<'_>) -> Result<Option<u32>> {
     tokens.expect(".param")?;
-    let (mut element, mut count) = (None, 1u32);
+    let mut element = None;
+    let mut count = 1u32;
     while let Some(directive) = tokens.next_if(|token| token.starts_with(b".")) {
         match directive {
             b".align" => _ = tokens.parse("an alignment", integer)?,
@@ -137,20 +138,19 @@ fn block(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>, needs: &mut Needs) -> R
     let mut is_reached = true;
     let mut is_predicated = false;
     while depth > 0 {
+        let is_named = needs.shared_memory != SharedMemoryUse::None;
         match tokens.next().ok_or_else(|| tokens.unexpected("`}`", None))? {
             b"{" => depth += 1,
             b"}" => depth -= 1,
             b"@" => is_predicated = true,
             b";" => is_predicated = false,
             b"bra" | b"brx" | b"call" | b"ret" | b"exit" | b"trap" => is_reached = false,
-            b"st" if is_reached && !is_predicated && tokens.eat(b".shared") => {
-                if needs.shared_memory == SharedMemoryUse::Possible {
-                    needs.shared_memory = SharedMemoryUse::Always;
-                }
+            b"st" if is_reached && !is_predicated && is_named && tokens.eat(b".shared") => {
+                needs.shared_memory = SharedMemoryUse::Always;
             }
             // Where a cooperative launch leaves the address of the grid's barrier.
             b"%envreg1" => needs.grid_barrier = true,
-            name if needs.shared_memory == SharedMemoryUse::None && dynamic.contains(name) => {
+            name if !is_named && dynamic.contains(name) => {
                 needs.shared_memory = SharedMemoryUse::Possible;
             }
             _ => {}

@@ -60,7 +60,8 @@ pub(crate) struct Args {
 const PRINTED: usize = 1024;
 
 fn extent(text: &str) -> Result<[u32; 3]> {
-    let (mut extent, sizes) = ([1; 3], text.split(',').collect::<Vec<_>>());
+    let mut extent = [1; 3];
+    let sizes = text.split(',').collect::<Vec<_>>();
     ensure!(sizes.len() <= 3, "there are only three axes");
     for (axis, size) in extent.iter_mut().zip(sizes) {
         *axis = size.trim().parse()?;
@@ -108,7 +109,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let mut recorder = device.record_reusable();
     // SAFETY: the user vouches for the kernel and its arguments, as in any launch.
     unsafe { recorder.dispatch(&kernel, args.grid, &list.collect::<Vec<_>>()) }?;
-    let (commands, queue) = (recorder.finish()?, device.queue(0));
+    let commands = recorder.finish()?;
+    let queue = device.queue(0);
 
     let mut times = Vec::new();
     for round in 0..args.repeat.get() {
@@ -124,7 +126,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         1 => "first run".to_owned(),
         runs => format!("median of {runs} runs"),
     };
-    let (name, time) = (&kernel.info().name, times[(times.len() - 1) / 2]);
+    let name = &kernel.info().name;
+    let time = times[(times.len() - 1) / 2];
     Ok(say!("{name} took {time:.1?} from submission to completion ({runs})")?)
 }
 
@@ -167,7 +170,8 @@ fn parse_argument(spec: &str) -> Result<Argument> {
         return Ok(if is_scalar { Argument::Value(array.bytes) } else { Argument::Buffer(array) });
     };
     // C's layout: each field is aligned to its elements' size, and the whole to the largest.
-    let (mut bytes, mut largest) = (Vec::new(), 1);
+    let mut bytes = Vec::new();
+    let mut largest = 1;
     for field in fields.split_terminator(';') {
         let field = parse(field)?;
         let alignment = field.ty.element.bits().div_ceil(8).max(1);
