@@ -449,6 +449,11 @@ pub struct Api {
     /// `cuGraphChildGraphNodeGetGraph`
     pub cuGraphChildGraphNodeGetGraph:
         unsafe extern "C" fn(hNode: CUgraphNode, phGraph: *mut CUgraph) -> CUresult,
+    /// `cuGraphKernelNodeGetParams_v2`
+    pub cuGraphKernelNodeGetParams: unsafe extern "C" fn(
+        hNode: CUgraphNode,
+        nodeParams: *mut CUDA_KERNEL_NODE_PARAMS,
+    ) -> CUresult,
     /// `cuGraphMemcpyNodeGetParams`
     pub cuGraphMemcpyNodeGetParams:
         unsafe extern "C" fn(hNode: CUgraphNode, nodeParams: *mut CUDA_MEMCPY3D) -> CUresult,
@@ -547,6 +552,14 @@ pub struct Api {
             paramOffset: *mut usize,
             paramSize: *mut usize,
         ) -> CUresult,
+    >,
+    /// `cuFuncGetName`
+    pub cuFuncGetName: Option<
+        unsafe extern "C" fn(name: *mut *const ::core::ffi::c_char, hfunc: CUfunction) -> CUresult,
+    >,
+    /// `cuKernelGetName`
+    pub cuKernelGetName: Option<
+        unsafe extern "C" fn(name: *mut *const ::core::ffi::c_char, hfunc: CUkernel) -> CUresult,
     >,
     /// `cuDeviceGetDevResource`
     pub cuDeviceGetDevResource: Option<
@@ -883,6 +896,8 @@ impl Api {
                     .ok_or(LoadError::MissingSymbol(
                     "cuGraphChildGraphNodeGetGraph",
                 ))?,
+                cuGraphKernelNodeGetParams: function(lookup(c"cuGraphKernelNodeGetParams_v2"))
+                    .ok_or(LoadError::MissingSymbol("cuGraphKernelNodeGetParams_v2"))?,
                 cuGraphMemcpyNodeGetParams: function(lookup(c"cuGraphMemcpyNodeGetParams"))
                     .ok_or(LoadError::MissingSymbol("cuGraphMemcpyNodeGetParams"))?,
                 cuGraphMemAllocNodeGetParams: function(lookup(c"cuGraphMemAllocNodeGetParams"))
@@ -926,6 +941,8 @@ impl Api {
                 cuTensorMapEncodeTiled: function(lookup(c"cuTensorMapEncodeTiled"))
                     .ok_or(LoadError::MissingSymbol("cuTensorMapEncodeTiled"))?,
                 cuFuncGetParamInfo: function(lookup(c"cuFuncGetParamInfo")),
+                cuFuncGetName: function(lookup(c"cuFuncGetName")),
+                cuKernelGetName: function(lookup(c"cuKernelGetName")),
                 cuDeviceGetDevResource: function(lookup(c"cuDeviceGetDevResource")),
                 cuDevSmResourceSplitByCount: function(lookup(c"cuDevSmResourceSplitByCount")),
                 cuDevResourceGenerateDesc: function(lookup(c"cuDevResourceGenerateDesc")),

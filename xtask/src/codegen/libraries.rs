@@ -126,6 +126,7 @@ const CUDA: Library = Library {
         "cuGraphGetNodes",
         "cuGraphNodeGetType",
         "cuGraphChildGraphNodeGetGraph",
+        "cuGraphKernelNodeGetParams_v2",
         "cuGraphMemcpyNodeGetParams",
         "cuGraphMemAllocNodeGetParams",
         "cuGraphMemFreeNodeGetParams",
@@ -146,6 +147,8 @@ const CUDA: Library = Library {
     ],
     optional: &[
         "cuFuncGetParamInfo",
+        "cuFuncGetName",
+        "cuKernelGetName",
         "cuDeviceGetDevResource",
         "cuDevSmResourceSplitByCount",
         "cuDevResourceGenerateDesc",
