@@ -2,13 +2,16 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::thread;
 
 use hal_core::backend::{self, Command, CommandList, Uri};
-use hal_core::{Device, DeviceInfo, MemoryKind, Result, ensure, error};
+use hal_core::{Device, DeviceInfo, MemoryKind, QueueOptions, Result, ensure, error};
 
 use crate::elf;
 use crate::execute::{Engine, Operation};
+#[cfg(target_os = "linux")]
+use crate::mapped::{Reservation, Shared};
 use crate::memory::{self, Heap, Imported};
 use crate::stream::Stream;
 
@@ -40,7 +43,8 @@ impl backend::Driver for CpuDriver {
         );
         let info = describe(threads);
         let engine = Arc::new(Engine::new(threads)?);
-        Ok(Box::new(CpuDevice { heap: Heap::new(info.memory), engine, info }))
+        let unassigned = AtomicU32::new(info.compute_units);
+        Ok(Box::new(CpuDevice { heap: Heap::new(info.memory), engine, unassigned, info }))
     }
 }
 
@@ -63,6 +67,10 @@ fn describe(threads: usize) -> DeviceInfo {
     info.limits.shared_memory = 256 << 20; // All that an IREE kernel can declare.
     info.limits.cluster_workgroups = 1;
     info.features.cooperative_launch = true;
+    info.features.queue_priorities = true;
+    info.features.queue_partitions = true;
+    info.features.growable_memory = cfg!(target_os = "linux");
+    info.features.shareable_memory = cfg!(target_os = "linux");
     info
 }
 
@@ -70,6 +78,8 @@ pub(crate) struct CpuDevice {
     info: DeviceInfo,
     heap: Arc<Heap>,
     engine: Arc<Engine>,
+    /// How many compute units are in no partition.
+    unassigned: AtomicU32,
 }
 
 impl CpuDevice {
@@ -102,6 +112,30 @@ unsafe impl backend::Device for CpuDevice {
         Ok(Box::new(Imported(address)))
     }
 
+    #[cfg(target_os = "linux")]
+    fn reserve(&self, len: usize) -> Result<Box<dyn backend::Reservation>> {
+        Ok(Box::new(Reservation::new(&self.heap, len)?))
+    }
+
+    #[cfg(target_os = "linux")]
+    fn allocate_shareable(&self, len: usize) -> Result<Box<dyn backend::Memory>> {
+        Ok(Box::new(Shared::new(&self.heap, len)?))
+    }
+
+    #[cfg(target_os = "linux")]
+    unsafe fn import_shared(
+        &self,
+        descriptor: std::os::fd::BorrowedFd<'_>,
+        len: usize,
+        permission: hal_core::Permission,
+    ) -> Result<Box<dyn backend::Memory>> {
+        Ok(Box::new(Shared::import(descriptor, len, permission)?))
+    }
+
+    fn available_memory(&self) -> Result<u64> {
+        Ok(self.heap.available())
+    }
+
     fn load(&self, image: &[u8]) -> Result<Box<dyn backend::Executable>> {
         elf::check(image)?;
         Err(error!(
@@ -125,6 +159,22 @@ unsafe impl backend::Device for CpuDevice {
     }
 
     fn stream(&self) -> Result<Box<dyn backend::Stream>> {
-        Ok(Box::new(Stream::new(self.engine.clone())))
+        Ok(Box::new(Stream::new(self.engine.clone(), None)))
+    }
+
+    /// Such a queue has threads of its own, so other queues' dispatches never take its helpers. That
+    /// is all that a priority means here.
+    fn stream_with(&self, options: &QueueOptions) -> Result<Box<dyn backend::Stream>> {
+        let count = options.compute_units.unwrap_or(0);
+        let take = |left: u32| left.checked_sub(count);
+        self.unassigned.fetch_update(Relaxed, Relaxed, take).map_err(|left| {
+            error!(
+                ResourceExhausted,
+                "{count} compute units are wanted, but {left} are outside partitions"
+            )
+        })?;
+        let threads = options.compute_units.unwrap_or(self.info.compute_units);
+        let engine = Arc::new(self.engine.with_threads(threads as usize)?);
+        Ok(Box::new(Stream::new(engine, options.compute_units)))
     }
 }

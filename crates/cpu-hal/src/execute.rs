@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use hal_core::backend::{Command, CommandList, Dispatch, Extent, Native};
@@ -15,12 +15,17 @@ use crate::workers::Workers;
 /// What a device's streams share.
 pub(crate) struct Engine {
     workers: Workers,
-    transfers: Transfers,
+    transfers: Arc<Transfers>,
 }
 
 impl Engine {
     pub(crate) fn new(threads: usize) -> Result<Self> {
-        Ok(Self { workers: Workers::new(threads)?, transfers: Transfers::default() })
+        Ok(Self { workers: Workers::new(threads)?, transfers: Arc::default() })
+    }
+
+    /// An engine for the same memory, with `threads` of its own.
+    pub(crate) fn with_threads(&self, threads: usize) -> Result<Self> {
+        Ok(Self { workers: Workers::new(threads)?, transfers: self.transfers.clone() })
     }
 
     /// Runs `commands` in program order, up to the first that fails.
@@ -62,6 +67,13 @@ impl Engine {
     unsafe fn dispatch(&self, dispatch: &Dispatch<'_>, table: &[u64]) -> Result<()> {
         let entry = (dispatch.kernel as &dyn Any).downcast_ref::<Entry>();
         let entry = entry.ok_or_else(|| error!(InvalidArgument, "it is not a CPU kernel"))?;
+        let workgroups: u64 = dispatch.grid.iter().map(|&count| u64::from(count)).product();
+        let threads = self.workers.threads();
+        hal_core::ensure!(
+            !dispatch.launch.cooperative || workgroups <= threads as u64,
+            OutOfRange,
+            "{workgroups} cooperative workgroups do not fit the queue's {threads} compute units"
+        );
         // SAFETY: the arguments are valid, and the dispatch's recorder vouched for the kernel.
         unsafe { entry.0.launch(&Launch::new(dispatch, table, &self.workers)) }
     }

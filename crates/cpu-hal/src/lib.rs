@@ -34,6 +34,8 @@ mod elf;
 mod elf;
 mod execute;
 mod launch;
+#[cfg(target_os = "linux")]
+mod mapped;
 mod memory;
 mod stream;
 mod workers;

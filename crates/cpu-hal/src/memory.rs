@@ -26,6 +26,16 @@ impl Heap {
     }
 
     pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Block> {
+        let _share = self.count(len)?;
+        Ok(Block { bytes: Zeroed::new(len)?, _share })
+    }
+
+    /// What is left of the machine's memory, by this device's count alone.
+    pub(crate) fn available(&self) -> u64 {
+        self.capacity - self.used.load(Relaxed)
+    }
+
+    pub(crate) fn count(self: &Arc<Self>, len: usize) -> Result<Share> {
         let capacity = self.capacity;
         let grow = |used: u64| used.checked_add(len as u64).filter(|total| *total <= capacity);
         self.used.fetch_update(Relaxed, Relaxed, grow).map_err(|used| {
@@ -34,8 +44,7 @@ impl Heap {
                 "cannot allocate {len} bytes: {used} of the machine's {capacity} are in use"
             )
         })?;
-        let share = Share { heap: self.clone(), len };
-        Ok(Block { bytes: Zeroed::new(len)?, _share: share })
+        Ok(Share { heap: self.clone(), len })
     }
 }
 
@@ -44,7 +53,7 @@ pub(crate) struct Block {
     _share: Share,
 }
 
-struct Share {
+pub(crate) struct Share {
     heap: Arc<Heap>,
     len: usize,
 }

@@ -14,6 +14,7 @@ use crate::lock;
 
 pub(crate) struct Stream {
     engine: Arc<Engine>,
+    partition: Option<u32>,
     /// Started by the first submission, since most programs leave most queues unused.
     thread: Option<(Sender<Batch>, JoinHandle<()>)>,
 }
@@ -22,12 +23,16 @@ type Submitted = (Arc<CommandList>, Box<[u64]>);
 type Batch = (Option<Submitted>, Arc<Event>);
 
 impl Stream {
-    pub(crate) fn new(engine: Arc<Engine>) -> Self {
-        Self { engine, thread: None }
+    pub(crate) fn new(engine: Arc<Engine>, partition: Option<u32>) -> Self {
+        Self { engine, partition, thread: None }
     }
 }
 
 impl backend::Stream for Stream {
+    fn compute_units(&self) -> Option<u32> {
+        self.partition
+    }
+
     unsafe fn submit(
         &mut self,
         _: &[Arc<dyn backend::Event>],

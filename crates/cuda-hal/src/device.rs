@@ -3,11 +3,11 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use hal_core::backend::{self, Command, CommandList, DlpackPlace, Uri};
-use hal_core::{DeviceInfo, MemoryKind, Result, ensure};
+use hal_core::backend::{self, Command, CommandList, DlpackPlace, Extent, Uri};
+use hal_core::{DeviceInfo, MemoryKind, QueueOptions, Result, ensure};
 
 use crate::builtins::Builtins;
-use crate::driver::Context;
+use crate::driver::{Context, Unassigned};
 use crate::executable::Executable;
 use crate::fault::{Counters, Faults};
 use crate::graph::Graphs;
@@ -20,6 +20,7 @@ pub(crate) struct Device {
     info: DeviceInfo,
     options: Options,
     allocator: Allocator,
+    unassigned: Unassigned,
     builtins: Arc<Builtins>,
 }
 
@@ -34,7 +35,7 @@ impl Device {
         let allocator = Allocator::new(&context, &info, options.pools)?;
         let counters = (options.faults == Faults::Name).then(|| Counters::new(&context));
         let builtins = Arc::new(Builtins::new(&context, counters.transpose()?));
-        Ok(Self { context, info, options, allocator, builtins })
+        Ok(Self { context, info, options, allocator, unassigned: Unassigned::default(), builtins })
     }
 }
 
@@ -73,6 +74,44 @@ unsafe impl backend::Device for Device {
         })
     }
 
+    fn reserve(&self, len: usize) -> Result<Box<dyn backend::Reservation>> {
+        Ok(Box::new(self.context.with(|| self.allocator.reserve(len))?))
+    }
+
+    #[cfg(unix)]
+    fn allocate_shareable(&self, len: usize) -> Result<Box<dyn backend::Memory>> {
+        let capacity = self.info.memory;
+        ensure!(len as u64 <= capacity, ResourceExhausted, "the GPU has only {capacity} bytes");
+        Ok(Box::new(self.context.with(|| self.allocator.reserve(len)?.back_shareable())?))
+    }
+
+    #[cfg(unix)]
+    unsafe fn import_shared(
+        &self,
+        descriptor: std::os::fd::BorrowedFd<'_>,
+        len: usize,
+        permission: hal_core::Permission,
+    ) -> Result<Box<dyn backend::Memory>> {
+        // SAFETY: the caller's contract is the same.
+        let import = || unsafe { self.allocator.reserve(len)?.back_shared(descriptor, permission) };
+        Ok(Box::new(self.context.with(import)?))
+    }
+
+    unsafe fn copy_from_peer(
+        &self,
+        target: Extent,
+        peer: &dyn backend::Device,
+        source: Extent,
+    ) -> Option<Result<()>> {
+        let peer = (peer as &dyn Any).downcast_ref::<Self>()?;
+        // SAFETY: the caller's contract is the same.
+        unsafe { self.allocator.copy_from_peer(target, &peer.allocator, source) }
+    }
+
+    fn available_memory(&self) -> Result<u64> {
+        self.context.with(|| self.allocator.available())
+    }
+
     fn trim(&self) -> Result<()> {
         self.context.with(|| self.allocator.trim())
     }
@@ -108,6 +147,11 @@ unsafe impl backend::Device for Device {
 
     fn stream(&self) -> Result<Box<dyn backend::Stream>> {
         Ok(Box::new(self.context.with(|| Stream::new(&self.context, self.builtins.clone()))?))
+    }
+
+    fn stream_with(&self, options: &QueueOptions) -> Result<Box<dyn backend::Stream>> {
+        let placed = self.context.with(|| self.unassigned.place(&self.context, options))?;
+        Ok(Box::new(placed.with(|| Stream::new(&placed, self.builtins.clone()))?))
     }
 }
 

@@ -108,6 +108,15 @@ fn describe(api: &Api, ordinal: i32, device: CUdevice) -> Result<(CUdevice, Devi
     info.features.early_launch = major >= 9;
     info.features.cooperative_launch =
         attribute(Attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0;
+    info.features.queue_priorities =
+        attribute(Attribute::CU_DEVICE_ATTRIBUTE_STREAM_PRIORITIES_SUPPORTED)? != 0;
+    info.features.queue_partitions = major >= 6 && api.cuGreenCtxStreamCreate.is_some();
+    info.features.growable_memory =
+        attribute(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)? != 0;
+    info.features.shareable_memory = info.features.growable_memory
+        && cfg!(unix)
+        && attribute(Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)?
+            != 0;
 
     let limits = &mut info.limits;
     limits.grid = axes(

@@ -79,6 +79,27 @@ impl Event {
     fn handle(&self) -> &Owned<CUevent> {
         self.handle.as_ref().expect("only `drop` takes the handle")
     }
+
+    /// The outcome of work whose query has failed.
+    #[cold]
+    fn judge(&self, error: Error) -> Result<()> {
+        let context = self.handle().context();
+        let error = match error.kind() {
+            ErrorKind::DeviceLost => error,
+            // Someone is capturing our stream, so the work went into their graph and is not running.
+            ErrorKind::FailedPrecondition => return Err(error),
+            // A code that we do not know has killed the context if it comes again.
+            _ => {
+                let synchronize = context.api().cuEventSynchronize;
+                // SAFETY: the handle is live. This call needs no current context.
+                match context.beside_captures(|| unsafe { synchronize(self.handle().raw()) }) {
+                    CUresult::CUDA_SUCCESS => return Ok(()),
+                    _ => error.with_kind(ErrorKind::DeviceLost),
+                }
+            }
+        };
+        Err(context.witness().explain(error))
+    }
 }
 
 impl backend::Event for Event {
@@ -90,19 +111,12 @@ impl backend::Event for Event {
             if code == CUresult::CUDA_ERROR_NOT_READY {
                 return Poll::Pending;
             }
-            context
-                .check("cuEventQuery", code)
-                .map_err(|error| context.witness().explain(lost(error)))?;
+            context.check("cuEventQuery", code).or_else(|error| self.judge(error))?;
             self.position.mark_passed();
         }
         self.waited.iter().for_each(Position::mark_passed);
         Poll::Ready(Ok(()))
     }
-}
-
-/// A query fails only with the error that killed the context, whatever its code.
-fn lost(error: Error) -> Error {
-    error.with_kind(ErrorKind::DeviceLost)
 }
 
 impl Drop for Event {

@@ -3,13 +3,17 @@
 //! For memory see [`Device::import_device`](hal_core::Device::import_device) and
 //! [`Buffer::address`](hal_core::Buffer::address); for the context, [`Context`]; for lending one of
 //! our streams, [`RecordNative`].
+//!
+//! A stream that is being captured, and an event last recorded in one, stand for no real work. They
+//! are refused as [`FailedPrecondition`](hal_core::ErrorKind::FailedPrecondition), and the capture
+//! goes on.
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::mpsc;
 
-use cuda_driver_sys::{CUevent, CUstream};
-use hal_core::{Queue, Result, Timepoint};
+use cuda_driver_sys::{CUevent, CUstream, CUstreamCaptureStatus};
+use hal_core::{Queue, Result, Timepoint, ensure};
 
 use crate::driver::{Owned, call};
 use crate::{Context, NativeCall, NativeOp, RecordNative};
@@ -22,6 +26,24 @@ use crate::{Context, NativeCall, NativeOp, RecordNative};
 ///
 /// `event` is valid during the call.
 pub unsafe fn import_event(queue: &Queue, event: CUevent) -> Result<Timepoint> {
+    let context = Context::of(queue.device())?;
+    // Asking the event would ruin its capture, but a stream that waits for it only joins that.
+    context.with(|| {
+        let probe = Owned::stream(context)?;
+        // SAFETY: the caller vouches for the event, and the stream is ours.
+        unsafe {
+            call!(context.api(), cuStreamWaitEvent(probe.raw(), event, 0))?;
+            check_not_capturing(context, probe.raw(), "the event's stream")
+        }
+    })?;
+    // SAFETY: the caller's contract is the same.
+    unsafe { wait_for_event(queue, event) }
+}
+
+/// # Safety
+///
+/// `event` is valid during the call.
+unsafe fn wait_for_event(queue: &Queue, event: CUevent) -> Result<Timepoint> {
     on_stream(queue, None, event.cast(), |call, event| {
         // SAFETY: `on_stream` runs this before the caller gets its handle back.
         unsafe { call!(call.context().api(), cuStreamWaitEvent(call.stream(), event.cast(), 0)) }
@@ -40,8 +62,11 @@ pub unsafe fn import_stream(queue: &Queue, stream: CUstream) -> Result<Timepoint
     let event = context.with(|| Owned::event(context))?;
     // SAFETY: the caller vouches for the stream, and the event is ours.
     unsafe {
-        context.with(|| call!(context.api(), cuEventRecord(event.raw(), stream)))?;
-        import_event(queue, event.raw())
+        context.with(|| {
+            check_not_capturing(context, stream, "the stream")?;
+            call!(context.api(), cuEventRecord(event.raw(), stream))
+        })?;
+        wait_for_event(queue, event.raw())
     }
 }
 
@@ -71,9 +96,26 @@ pub unsafe fn export_to_stream(queue: &Queue, point: &Timepoint, stream: CUstrea
     let event = context.with(|| Owned::event(context))?;
     // SAFETY: the caller vouches for the stream, and the event is ours.
     unsafe {
+        context.with(|| check_not_capturing(context, stream, "the stream"))?;
         export_to_event(queue, point, event.raw())?;
         context.with(|| call!(context.api(), cuStreamWaitEvent(stream, event.raw(), 0)))
     }
+}
+
+/// # Safety
+///
+/// `stream` is valid during the call, and `context` is current.
+unsafe fn check_not_capturing(context: &Context, stream: CUstream, what: &str) -> Result<()> {
+    let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let mut status = none;
+    // SAFETY: the caller vouches for the stream, and this only writes its result.
+    unsafe { call!(context.api(), cuStreamIsCapturing(stream, &raw mut status)) }?;
+    ensure!(
+        status == none,
+        FailedPrecondition,
+        "{what} is being captured: do this before or after that"
+    );
+    Ok(())
 }
 
 /// Calls `enqueue` with `queue`'s stream and `handle`, and returns once it has run or never will.

@@ -7,6 +7,7 @@ mod faults {
     pub(crate) mod graphs;
     pub(crate) mod injection;
     pub(crate) mod loading;
+    pub(crate) mod memory;
     pub(crate) mod table;
 }
 

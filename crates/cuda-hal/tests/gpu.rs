@@ -10,13 +10,14 @@ mod gpu {
     pub(crate) mod interop;
     pub(crate) mod launches;
     pub(crate) mod native;
+    pub(crate) mod placement;
     pub(crate) mod support;
 }
 
 use std::process::{Command, ExitCode};
 
 use gpu::support::{Need, Test, open};
-use gpu::{compilers, faults, features, interop, launches, native};
+use gpu::{compilers, faults, features, interop, launches, native, placement};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
 fn main() -> ExitCode {
@@ -28,6 +29,7 @@ fn main() -> ExitCode {
         interop::TESTS,
         launches::TESTS,
         native::TESTS,
+        placement::TESTS,
         faults::TESTS,
     ];
     let trials = tests.concat().into_iter().map(|test| {

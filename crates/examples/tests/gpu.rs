@@ -8,9 +8,16 @@ use std::process::Command;
 
 use libtest_mimic::{Arguments, Failed, Trial};
 
-const ON_GPU: &[&str] =
-    &["own_kernel", "solver", "with_cublas", "with_cudarc", "with_dlpack", "with_tokio"];
-const ON_CPU: &[&str] = &["solver", "with_dlpack"];
+const ON_GPU: &[&str] = &[
+    "own_kernel",
+    "share_weights",
+    "solver",
+    "with_cublas",
+    "with_cudarc",
+    "with_dlpack",
+    "with_tokio",
+];
+const ON_CPU: &[&str] = &["share_weights", "solver", "with_dlpack"];
 
 fn main() {
     let has_gpu = cuda_hal::driver().devices().is_ok_and(|devices| !devices.is_empty());

@@ -4,6 +4,7 @@
 mod costs;
 mod graphs;
 mod heap;
+mod load;
 mod measure;
 mod models;
 mod raw;
@@ -55,6 +56,12 @@ const IN_PROCESS: Benchmarks<Bench> = &[
     ("hop", submissions::hop),
     ("indirect", submissions::indirect),
     ("alloca", submissions::alloca),
+    ("send", load::send),
+    ("await", load::awaiting),
+    ("priority", load::priority),
+    ("partition", load::partition),
+    ("grow", load::grow),
+    ("wake", load::wake),
     ("transfer", transfers::slices),
     ("overlap", transfers::overlap),
     ("costs", costs::per_command),

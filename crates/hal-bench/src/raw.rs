@@ -61,6 +61,17 @@ impl Raw {
         })?)
     }
 
+    /// The same kernel, on a stream of the highest priority.
+    pub(crate) fn with_high_priority(&self) -> Result<Self> {
+        let (flags, mut highest) = (CUstream_flags::CU_STREAM_NON_BLOCKING.0, 0);
+        // SAFETY: these only write their results.
+        let stream = unsafe {
+            cu!(self.context, cuCtxGetStreamPriorityRange(&mut 0, &raw mut highest))?;
+            cu!(self.context, cuStreamCreateWithPriority(out, flags, highest))?
+        };
+        Ok(Self { context: self.context.clone(), streams: [stream; 2], ..*self })
+    }
+
     pub(crate) fn context(&self) -> &Context {
         &self.context
     }
@@ -163,9 +174,13 @@ impl Raw {
         }?)
     }
 
-    pub(crate) fn replay(&self, graph: &Graph) -> Result<()> {
+    pub(crate) fn launch_graph(&self, graph: &Graph) -> Result<()> {
         // SAFETY: see `Operands`.
-        unsafe { cu!(self.context, cuGraphLaunch(graph.exec, self.streams[0])) }?;
+        Ok(unsafe { cu!(self.context, cuGraphLaunch(graph.exec, self.streams[0])) }?)
+    }
+
+    pub(crate) fn replay(&self, graph: &Graph) -> Result<()> {
+        self.launch_graph(graph)?;
         self.synchronize()
     }
 

@@ -9,12 +9,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::backend::{self, Uri};
 use crate::executable::{Cache, Trust};
 use crate::memory::{Allocation, Pool, with_room};
-use crate::schedule::{Health, Scheduler};
+use crate::queue::QueueSet;
+use crate::schedule::Scheduler;
 use crate::slow::Slow;
 use crate::trace::{self, Activity};
 use crate::workers::Workers;
 use crate::{
-    Buffer, DeviceInfo, Executable, MemoryKind, MemoryStats, Pod, Queue, Recorder, Result, ensure,
+    Buffer, DeviceInfo, Executable, MemoryKind, MemoryStats, Pod, Priority, Queue, QueueOptions,
+    Recorder, Result, ensure,
 };
 
 /// An open device: the source of buffers, executables, command buffers and queues.
@@ -26,10 +28,9 @@ pub struct Device(Arc<Slow<Inner>>);
 
 struct Inner {
     id: u64,
-    /// The user's queues, then the one that stages transfers.
-    queues: Vec<Arc<Scheduler>>,
+    queues: QueueSet,
+    queue_count: usize,
     orders_conflicts: bool,
-    health: Arc<Health>,
     workers: Arc<Workers>,
     pools: [Arc<Pool>; MemoryKind::ALL.len()],
     executables: Cache,
@@ -41,18 +42,17 @@ impl Device {
     pub(crate) fn new(backend: Box<dyn backend::Device>, options: &Options) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let backend = Arc::<dyn backend::Device>::from(backend);
-        let health = Arc::new(Health::new());
         let workers = Arc::<Workers>::default();
-        let stream = || with_room(&backend.info().uri, || backend.stream());
-        let queues = (0..=options.queues)
-            .map(|_| Ok(Scheduler::new(stream()?, &health, &workers)))
-            .collect::<Result<_>>()?;
+        let queues = QueueSet::new(options.queues + 1, &workers);
+        for _ in 0..=options.queues {
+            queues.add(|| with_room(&backend.info().uri, || backend.stream()))?;
+        }
         Ok(Self(Arc::new(Slow::new(Inner {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             queues,
+            queue_count: options.queues,
             orders_conflicts: options.orders_conflicts,
             pools: MemoryKind::ALL.map(|kind| Pool::new(kind, options, &backend, &workers)),
-            health,
             workers,
             executables: Cache::default(),
             clock: trace::Clock::default(),
@@ -72,13 +72,54 @@ impl Device {
 
     /// How many queues run independently of each other.
     pub fn queue_count(&self) -> usize {
-        self.0.queues.len() - 1
+        self.0.queue_count
     }
 
     /// Queue `index` modulo [`queue_count`](Self::queue_count), so a program that asks for more
     /// queues than there are still runs, with less overlap.
     pub fn queue(&self, index: usize) -> Queue {
         Queue::new(self.clone(), index % self.queue_count())
+    }
+
+    /// Adds a queue with a priority, or on a partition of the compute units. It lasts as long as the
+    /// device, so make it once and clone it.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu?threads=4")?;
+    /// use hal_core::{Priority, QueueOptions};
+    ///
+    /// let urgent = device.new_queue(QueueOptions::new().priority(Priority::High))?;
+    /// let small = device.new_queue(QueueOptions::new().compute_units(1))?;
+    /// let left = device.info().compute_units - small.compute_units();
+    /// let rest = device.new_queue(QueueOptions::new().compute_units(left))?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) without the feature
+    ///   [`queue_priorities`](crate::Features::queue_priorities) or
+    ///   [`queue_partitions`](crate::Features::queue_partitions).
+    /// - [`ResourceExhausted`](crate::ErrorKind::ResourceExhausted) if too few compute units are
+    ///   left outside partitions, or after 64 queues.
+    #[doc(alias("cuStreamCreateWithPriority", "cuGreenCtxStreamCreate"))]
+    pub fn new_queue(&self, options: QueueOptions) -> Result<Queue> {
+        let features = self.info().features;
+        ensure!(
+            options.priority == Priority::Normal || features.queue_priorities,
+            Unsupported,
+            "{self:?} lacks the feature `queue_priorities`"
+        );
+        ensure!(
+            options.compute_units.is_none() || features.queue_partitions,
+            Unsupported,
+            "{self:?} lacks the feature `queue_partitions`"
+        );
+        ensure!(options.compute_units != Some(0), InvalidArgument, "a partition cannot be empty");
+        let index =
+            self.0.queues.add(|| self.with_room(|backend| backend.stream_with(&options)))?;
+        Ok(Queue::new(self.clone(), index))
     }
 
     /// Allocates `len` bytes of device memory, with unspecified contents.
@@ -206,15 +247,15 @@ impl Device {
     }
 
     pub(crate) fn scheduler(&self, queue: usize) -> &Arc<Scheduler> {
-        &self.0.queues[queue]
+        self.0.queues.scheduler(queue)
+    }
+
+    pub(crate) fn queues(&self) -> &QueueSet {
+        &self.0.queues
     }
 
     pub(crate) fn orders_conflicts(&self) -> bool {
         self.0.orders_conflicts
-    }
-
-    pub(crate) fn check_not_lost(&self) -> Result<()> {
-        self.0.health.check()
     }
 
     /// The hidden queue on which staged copies never wait behind the user's kernels.
@@ -243,7 +284,7 @@ impl Device {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.queues.iter().for_each(|queue| queue.close());
+        self.queues.close();
         self.workers.close();
         self.pools.iter().for_each(|pool| pool.trim());
     }

@@ -58,4 +58,12 @@ pub struct Features {
     pub early_launch: bool,
     /// It has [`Kernel::with_cooperative_launch`](crate::Kernel::with_cooperative_launch).
     pub cooperative_launch: bool,
+    /// Queues can have a [priority](crate::QueueOptions::priority()).
+    pub queue_priorities: bool,
+    /// Queues can run on a [partition](crate::QueueOptions::compute_units()).
+    pub queue_partitions: bool,
+    /// It has [`Device::reserve`](crate::Device::reserve).
+    pub growable_memory: bool,
+    /// It has `Device::allocate_shareable`, which needs a Unix system.
+    pub shareable_memory: bool,
 }

@@ -69,8 +69,10 @@ pub use info::{DeviceInfo, Features, Limits};
 pub use ir::Order;
 pub use kernel::{Dimensions, Kernel, Occupancy};
 pub use layout::{KernelInfo, Param, SourceLocation};
-pub use memory::{Buffer, HostBuffer, Mapping, MemoryKind, MemoryStats};
-pub use queue::{Queue, Readback, Submission};
+#[cfg(unix)]
+pub use memory::Permission;
+pub use memory::{Buffer, Contents, HostBuffer, Mapping, MemoryKind, MemoryStats};
+pub use queue::{Priority, Queue, QueueOptions, Readback, Submission};
 pub use record::{
     Arg, AsArg, Collective, CommandBuffer, ElementType, Operand, Recorder, Reduction, Slot,
 };

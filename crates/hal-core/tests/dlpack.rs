@@ -163,3 +163,28 @@ fn a_tensor_is_placed_only_where_it_can_be_reached() -> Result<()> {
     assert_eq!(refused.kind(), ErrorKind::InvalidArgument);
     Ok(())
 }
+
+#[test]
+fn memory_that_is_lent_is_not_taken_away() -> Result<()> {
+    let device = cpu_hal::open("cpu")?;
+    let queue = device.queue(0);
+    let (transient, ready) = queue.alloca(64).send()?;
+    ready.wait()?;
+    let growable = device.reserve(1 << 20)?;
+    let lend = |buffer: &hal_core::Buffer| {
+        Tensor::new(buffer.slice(..64)?, DataType::uint(8), &[64])?.export()
+    };
+    assert_eq!(lend(&growable).unwrap_err().kind(), ErrorKind::OutOfRange);
+    growable.resize(64)?;
+    let lent = [lend(&transient)?, lend(&growable)?];
+    let take_away = || {
+        let dealloca = queue.dealloca(&transient).send().map(drop);
+        [dealloca, growable.resize(8), growable.sleep(hal_core::Contents::Keep)]
+    };
+    for refused in take_away() {
+        assert!(refused.unwrap_err().to_string().contains("lent through DLPack"));
+    }
+    // SAFETY: each is ours, and is deleted once.
+    lent.into_iter().for_each(|managed| unsafe { ManagedTensor::delete(managed) });
+    take_away().into_iter().collect()
+}

@@ -77,6 +77,20 @@ impl Cx {
         }
     }
 
+    /// Skips the test unless the device has `feature`, which a `use_of_it` must then be refused for.
+    pub(crate) fn require<T: Debug>(
+        &self,
+        is_there: bool,
+        feature: &str,
+        use_of_it: impl FnOnce() -> Result<T>,
+    ) -> Outcome {
+        if !is_there {
+            assert_refused(use_of_it(), ErrorKind::Unsupported, &[feature]);
+            return Err(Stop::Skipped(format!("the device lacks the feature `{feature}`")));
+        }
+        Ok(())
+    }
+
     /// A buffer of `count` random words, and those words.
     pub(crate) fn random(&self, count: usize) -> Result<(Buffer, Vec<u32>)> {
         let words = random_words(count);

@@ -105,7 +105,7 @@ impl Sink for Collector {
                 self.push(Record::Host(activity, span(start, end, None)), 1);
             }
             Event::Executed { device, queue, zones, .. } => {
-                let track = if queue < device.queue_count() {
+                let track = if queue != device.queue_count() {
                     Track::Queue { device: device.id(), index: queue }
                 } else {
                     Track::Transfers { device: device.id() }

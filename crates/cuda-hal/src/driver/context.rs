@@ -4,15 +4,22 @@ use std::fmt;
 use std::sync::Arc;
 
 use cuda_driver_sys::{Api, CUcontext, CUdevice, CUresult, CUstreamCaptureMode};
-use hal_core::{Result, backend, error};
+use hal_core::{ErrorKind, Result, backend, error};
 
+use super::placement::Placement;
 use super::releases::Releases;
 use super::{call, check, get};
 use crate::fault::Witness;
 
 /// The CUDA context under a device: its GPU's primary context, which other libraries share.
+///
+/// A native operation on a queue with a partition gets that partition's green context instead.
 #[derive(Clone)]
-pub struct Context(Arc<Retained>);
+pub struct Context {
+    /// Only for a queue with options. It holds a context of its own, without one.
+    placement: Option<Arc<Placement>>,
+    primary: Arc<Retained>,
+}
 
 struct Retained {
     api: Arc<Api>,
@@ -38,31 +45,50 @@ impl Context {
     pub(crate) fn retain(api: Arc<Api>, device: CUdevice) -> Result<Self> {
         // SAFETY: the driver checks `device`.
         let raw = unsafe { get!(&api, cuDevicePrimaryCtxRetain(device)) }?;
-        Ok(Self(Arc::new(Retained {
+        let primary = Arc::new(Retained {
             api,
             device,
             raw,
             releases: Releases::default(),
             witness: Witness::default(),
-        })))
+        });
+        Ok(Self { placement: None, primary })
+    }
+
+    pub(super) fn placed(&self, placement: Placement) -> Self {
+        Self { placement: Some(Arc::new(placement)), primary: self.primary.clone() }
+    }
+
+    pub(super) fn placement(&self) -> Option<&Placement> {
+        self.placement.as_deref()
+    }
+
+    /// How many multiprocessors it has, if not all.
+    pub(crate) fn multiprocessors(&self) -> Option<u32> {
+        Some(self.placement()?.partition.as_ref()?.multiprocessors)
+    }
+
+    pub(crate) fn device(&self) -> CUdevice {
+        self.primary.device
     }
 
     /// The driver's handle, which is valid while this lives.
     pub fn raw(&self) -> CUcontext {
-        self.0.raw
+        let partition = self.placement().and_then(|it| it.partition.as_ref());
+        partition.map_or(self.primary.raw, |partition| partition.raw)
     }
 
     /// The driver's functions.
     pub fn api(&self) -> &Api {
-        &self.0.api
+        &self.primary.api
     }
 
     pub(crate) fn releases(&self) -> &Releases {
-        &self.0.releases
+        &self.primary.releases
     }
 
     pub(crate) fn witness(&self) -> &Witness {
-        &self.0.witness
+        &self.primary.witness
     }
 
     /// Turns the `code` that `operation` returned into a result.
@@ -76,10 +102,14 @@ impl Context {
         self.beside_captures(function).map_err(|error| self.witness().explain(error))
     }
 
-    /// Runs a destructor, come what may. An error means a dead context, which has freed everything.
+    /// Runs a destructor, come what may. A dead context has freed everything, so that is no error.
     pub(crate) fn clean_up(&self, destroy: impl FnOnce() -> CUresult) {
         let _current = self.enter();
-        self.beside_captures(destroy);
+        if let Err(error) = self.check("releasing a handle", self.beside_captures(destroy))
+            && error.kind() != ErrorKind::DeviceLost
+        {
+            backend::report_drop_error(error);
+        }
     }
 
     fn enter(&self) -> Result<impl Sized> {

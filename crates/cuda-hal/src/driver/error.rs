@@ -43,11 +43,14 @@ fn kind(code: CUresult) -> ErrorKind {
         CUresult::CUDA_ERROR_NOT_SUPPORTED | CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED => {
             ErrorKind::Unsupported
         }
-        CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED => ErrorKind::FailedPrecondition,
+        CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
+        | CUresult::CUDA_ERROR_CAPTURED_EVENT
+        | CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => ErrorKind::FailedPrecondition,
         CUresult::CUDA_ERROR_NO_DEVICE
         | CUresult::CUDA_ERROR_STUB_LIBRARY
         | CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE
         | CUresult::CUDA_ERROR_SYSTEM_NOT_READY
+        | CUresult::CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE
         | CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => ErrorKind::Unavailable,
         // After these, every call in the context fails.
         CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
@@ -62,6 +65,9 @@ fn kind(code: CUresult) -> ErrorKind {
         | CUresult::CUDA_ERROR_ECC_UNCORRECTABLE
         | CUresult::CUDA_ERROR_NVLINK_UNCORRECTABLE
         | CUresult::CUDA_ERROR_CONTAINED
+        | CUresult::CUDA_ERROR_TENSOR_MEMORY_LEAK
+        | CUresult::CUDA_ERROR_MPS_CLIENT_TERMINATED
+        | CUresult::CUDA_ERROR_EXTERNAL_DEVICE
         | CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED
         | CUresult::CUDA_ERROR_DEINITIALIZED => ErrorKind::DeviceLost,
         _ => ErrorKind::Internal,

@@ -3,11 +3,13 @@
 mod context;
 mod error;
 mod owned;
+mod placement;
 mod releases;
 
 pub use context::Context;
 pub(crate) use error::check;
 pub(crate) use owned::Owned;
+pub(crate) use placement::Unassigned;
 
 /// Calls a driver function and turns its code into a `Result`. It needs an `unsafe` block.
 macro_rules! call {

@@ -52,12 +52,15 @@ impl<Handle: Copy> Drop for Owned<Handle> {
 
 /// These need the context to be current.
 impl Owned<CUstream> {
-    /// A stream that does not synchronize with the default one.
+    /// A stream that does not synchronize with the default one, and is placed as `context` is.
     pub(crate) fn stream(context: &Context) -> Result<Self> {
         let api = context.api();
         // SAFETY: the handle is new.
         unsafe {
-            let raw = get!(api, cuStreamCreate(CUstream_flags::CU_STREAM_NON_BLOCKING.0))?;
+            let raw = match context.placement() {
+                Some(placement) => placement.stream(context)?,
+                None => get!(api, cuStreamCreate(CUstream_flags::CU_STREAM_NON_BLOCKING.0))?,
+            };
             Ok(Self::new(context, raw, api.cuStreamDestroy))
         }
     }

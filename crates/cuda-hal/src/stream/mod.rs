@@ -44,6 +44,10 @@ impl Stream {
 }
 
 impl backend::Stream for Stream {
+    fn compute_units(&self) -> Option<u32> {
+        self.context.multiprocessors()
+    }
+
     fn can_wait(&self, event: &dyn backend::Event) -> bool {
         (event as &dyn Any).is::<Event>()
     }

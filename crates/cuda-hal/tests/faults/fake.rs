@@ -34,6 +34,10 @@ pub(crate) enum Severity {
 
 pub(crate) struct State {
     pub(crate) fault: Option<Fault>,
+    /// Makes the next call of this function the fault.
+    pub(crate) fails_next: Option<(&'static str, Severity)>,
+    /// Whether its two GPUs can reach each other's memory.
+    pub(crate) are_peers: bool,
     /// The function that the fault has hit.
     pub(crate) failed: Option<&'static str>,
     pub(crate) is_dead: bool,
@@ -74,6 +78,9 @@ pub(crate) enum Kind {
     PoolMemory,
     HostMemory,
     Registration,
+    Addresses,
+    Pages,
+    Mapping,
 }
 
 #[derive(Clone)]
@@ -94,6 +101,8 @@ impl State {
     pub(crate) const fn new(fault: Option<Fault>) -> Self {
         Self {
             fault,
+            fails_next: None,
+            are_peers: false,
             failed: None,
             is_dead: false,
             calls: Vec::new(),
@@ -113,12 +122,15 @@ impl State {
         class: Class,
         effect: impl FnOnce(&mut Self),
     ) -> CUresult {
+        if let Some((_, severity)) = self.fails_next.take_if(|(function, _)| *function == name) {
+            self.fault = Some(Fault { call: self.calls.len(), severity });
+        }
         let fault = self.fault.filter(|fault| fault.call == self.calls.len());
         self.calls.push(name);
         if let Some(fault) = fault {
             self.failed = Some(name);
-            // These two report only what has killed the context.
-            let waits = ["cuEventQuery", "cuStreamSynchronize"].contains(&name);
+            // This reports only what has killed the context.
+            let waits = name == "cuStreamSynchronize";
             self.is_dead = waits || fault.severity == Severity::Fatal;
         }
         let code = match (self.is_dead, fault) {
@@ -175,11 +187,12 @@ impl State {
         self.live.remove(&handle);
     }
 
-    /// Releases one reference to the primary context.
-    pub(crate) fn release_context(&mut self) {
-        let context = self.live.iter().find(|(_, object)| object.kind == Kind::Context);
+    /// Releases one reference to the primary context of `device`, which stands as its length.
+    pub(crate) fn release_context(&mut self, device: i32) {
+        let is_it = |object: &Object| object.kind == Kind::Context && object.len == device as u64;
+        let context = self.live.iter().find(|(_, object)| is_it(object));
         self.destroy(Kind::Context, context.map_or(0, |(handle, _)| *handle));
-        if !self.live.is_empty() {
+        if !self.live.is_empty() && self.live.values().all(|object| object.kind != Kind::Context) {
             self.misuse("objects outlive their context");
         }
     }

@@ -64,6 +64,7 @@ fn may_go_unreported(function: &str) -> bool {
         "Exchange",
         "SetParams",
         "PointerGet",
+        "cuEventQuery",
     ];
     parts.iter().any(|part| function.contains(part))
 }

@@ -62,10 +62,10 @@ entries! { |fake|
         *out = 1024
     }
 
-    Anywhere cuDevicePrimaryCtxRetain[out: *mut CUcontext, _: CUdevice] {
-        *out = fake.create(Kind::Context, 0) as _
+    Anywhere cuDevicePrimaryCtxRetain[out: *mut CUcontext, device: CUdevice] {
+        *out = fake.create(Kind::Context, device as usize) as _
     }
-    Release cuDevicePrimaryCtxRelease[_: CUdevice] { fake.release_context() }
+    Release cuDevicePrimaryCtxRelease[device: CUdevice] { fake.release_context(device) }
     Anywhere cuCtxPushCurrent[context: CUcontext] {
         fake.get(Kind::Context, context as _);
         PUSHED.set(PUSHED.get() + 1);
@@ -99,7 +99,7 @@ entries! { |fake|
         *out = fake.create(Kind::Pool, 0) as _
     }
     Release cuMemPoolDestroy[pool: CUmemoryPool] { fake.destroy(Kind::Pool, pool as _) }
-    InContext cuMemPoolSetAttribute[pool: CUmemoryPool, _: CUmemPool_attribute, _: *mut c_void] {
+    InContext cuMemPoolSetAccess[pool: CUmemoryPool, _: *const CUmemAccessDesc, _: usize] {
         fake.get(Kind::Pool, pool as _);
     }
     InContext cuMemPoolTrimTo[pool: CUmemoryPool, _: usize] { fake.get(Kind::Pool, pool as _); }
@@ -112,6 +112,46 @@ entries! { |fake|
     Release cuMemFreeAsync[address: CUdeviceptr, stream: CUstream] {
         fake.get(Kind::Stream, stream as _);
         fake.destroy(Kind::PoolMemory, address);
+    }
+
+    // A page has 4 KiB. The addresses are on the books a page below themselves, clear of any mapping.
+    InContext cuMemGetAllocationGranularity[
+        out: *mut usize, _: *const CUmemAllocationProp, _: CUmemAllocationGranularity_flags
+    ] {
+        *out = 4096
+    }
+    InContext cuMemAddressReserve[out: *mut CUdeviceptr, _: usize, _: usize, _: u64, _: u64] {
+        *out = fake.create(Kind::Addresses, 0) + 4096
+    }
+    Release cuMemAddressFree[address: CUdeviceptr, _: usize] {
+        fake.destroy(Kind::Addresses, address - 4096)
+    }
+    InContext cuMemCreate[out: *mut u64, _: usize, _: *const CUmemAllocationProp, _: u64] {
+        *out = fake.create(Kind::Pages, 0)
+    }
+    Release cuMemRelease[pages: u64] { fake.destroy(Kind::Pages, pages) }
+    InContext cuMemMap[address: CUdeviceptr, len: usize, _: usize, pages: u64, _: u64] {
+        fake.get(Kind::Pages, pages);
+        fake.insert(address, Kind::Mapping, len);
+    }
+    Release cuMemUnmap[address: CUdeviceptr, _: usize] { fake.destroy(Kind::Mapping, address) }
+    InContext cuMemSetAccess[address: CUdeviceptr, len: usize, _: *const CUmemAccessDesc, _: usize] {
+        fake.check_range(address, len)
+    }
+
+    Anywhere cuDeviceCanAccessPeer[out: *mut c_int, _: CUdevice, _: CUdevice] {
+        *out = fake.are_peers.into()
+    }
+    InContext cuCtxEnablePeerAccess[peer: CUcontext, _: c_uint] {
+        fake.get(Kind::Context, peer as _);
+    }
+    InContext cuMemcpyPeerAsync[
+        target: CUdeviceptr, _: CUcontext, source: CUdeviceptr, _: CUcontext, len: usize,
+        stream: CUstream
+    ] {
+        fake.check_range(source, len);
+        fake.check_range(target, len);
+        fake.enqueue(stream as _);
     }
 
     InContext cuStreamCreate[out: *mut CUstream, _: c_uint] {
@@ -129,6 +169,7 @@ entries! { |fake|
     InContext cuEventRecord[event: CUevent, stream: CUstream] {
         fake.record(event as _, stream as _)
     }
+    Anywhere cuEventSynchronize[event: CUevent] { fake.finish(Kind::Event, event as _) }
     Anywhere cuEventQuery[event: CUevent] { fake.finish(Kind::Event, event as _) }
 
     // A function's handle is its module's, so that using it after an unload shows.

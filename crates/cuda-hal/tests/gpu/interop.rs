@@ -4,8 +4,10 @@ use std::ffi::c_uint;
 use std::ptr::{self, NonNull};
 use std::thread;
 
-use cuda_driver_sys::{Api, CUcontext, CUdevice, CUdeviceptr, CUresult, CUstream_flags};
-use cuda_hal::interop::{export_to_stream, import_stream};
+use cuda_driver_sys::{
+    Api, CUcontext, CUdevice, CUdeviceptr, CUresult, CUstream_flags, CUstreamCaptureMode,
+};
+use cuda_hal::interop::{export_to_stream, import_event, import_stream};
 use hal_core::{Device, ErrorKind, MemoryKind, Result, args};
 
 use super::support::{assert_error, assert_works, basic, open, run, stepped, tests, words};
@@ -18,6 +20,8 @@ tests! {
     AnyGpu: memory_pinned_by_its_owner_imports_and_stays_pinned,
     AnyGpu: an_exported_address_reaches_the_buffer,
     AnyGpu: a_foreign_stream_is_ordered_both_ways,
+    AnyGpu: a_stream_that_is_being_captured_is_refused_and_neither_side_is_harmed,
+    AnyGpu: memory_that_is_pinned_only_at_its_ends_is_refused,
     AnyGpu: two_opens_of_one_gpu_interleave_on_a_thread,
     TwoGpus: two_gpus_interleave_on_a_thread,
     AnyGpu: devices_open_by_ordinal_and_by_whole_uuid,
@@ -175,6 +179,66 @@ fn a_foreign_stream_is_ordered_both_ways(device: &Device) -> Result<()> {
         check((api.cuStreamDestroy)(stream));
     }
     assert!(neighbour.read(neighbour.memory, COUNT) == stepped(&[100], 0..10).repeat(COUNT));
+    Ok(())
+}
+
+fn a_stream_that_is_being_captured_is_refused_and_neither_side_is_harmed(
+    device: &Device,
+) -> Result<()> {
+    let queue = device.queue(0);
+    let neighbour = Neighbour::new(device, &[0; 2]);
+    let api = &neighbour.api;
+    let (mut stream, mut event, mut graph, mut exec) = Default::default();
+    // SAFETY: every handle is made before it is used, and the memory has two words.
+    unsafe {
+        check((api.cuStreamCreate)(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING.0));
+        check((api.cuEventCreate)(&mut event, 0));
+        check((api.cuStreamBeginCapture)(
+            stream,
+            CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+        ));
+        check((api.cuMemsetD32Async)(neighbour.memory, 7, 1, stream));
+        check((api.cuEventRecord)(event, stream));
+        let now = queue.barrier().send()?;
+        for refused in [
+            import_stream(&queue, stream).err(),
+            import_event(&queue, event).err(),
+            export_to_stream(&queue, &now, stream).err(),
+        ] {
+            assert_error(refused, ErrorKind::FailedPrecondition, &["being captured"]);
+        }
+        assert_works(device)?;
+        check((api.cuMemsetD32Async)(neighbour.memory + 4, 8, 1, stream));
+        check((api.cuStreamEndCapture)(stream, &mut graph));
+        check((api.cuGraphInstantiateWithFlags)(&mut exec, graph, 0));
+        check((api.cuGraphLaunch)(exec, stream));
+        check((api.cuEventRecord)(event, stream));
+        import_event(&queue, event)?.wait()?;
+        check((api.cuGraphExecDestroy)(exec));
+        check((api.cuGraphDestroy)(graph));
+        check((api.cuEventDestroy)(event));
+        check((api.cuStreamDestroy)(stream));
+    }
+    assert_eq!(neighbour.read(neighbour.memory, 2), [7, 8]);
+    Ok(())
+}
+
+fn memory_that_is_pinned_only_at_its_ends_is_refused(device: &Device) -> Result<()> {
+    const PART: usize = 1 << 16;
+    let neighbour = Neighbour::new(device, &[0]);
+    let mut bytes = vec![0u8; 5 * PART];
+    let all = NonNull::from(&mut bytes[..]);
+    let ends = [0, 4 * PART].map(|offset| all.cast::<u8>().as_ptr().wrapping_add(offset).cast());
+    // SAFETY: the bytes outlive their registrations, and the import.
+    unsafe {
+        ends.into_iter().for_each(|end| check((neighbour.api.cuMemHostRegister)(end, PART, 0)));
+        let refused = device.import_host(all, ()).err();
+        let within = NonNull::slice_from_raw_parts(all.cast::<u8>().add(100), 1000);
+        device.queue(0).fill(&device.import_host(within, ())?, 7u8).send()?.wait()?;
+        ends.into_iter().for_each(|end| check((neighbour.api.cuMemHostUnregister)(end)));
+        assert_error(refused, ErrorKind::FailedPrecondition, &["already"]);
+    }
+    assert_eq!(bytes[99..=100], [0, 7]);
     Ok(())
 }
 

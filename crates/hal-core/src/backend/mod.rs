@@ -12,6 +12,9 @@ mod place;
 mod uri;
 
 use std::any::Any;
+use std::ops::Range;
+#[cfg(unix)]
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::Poll;
@@ -25,7 +28,7 @@ pub use crate::ir::{Argument, Command, CommandList, Dispatch, Extent, Launch, Na
 pub use crate::memory::with_room;
 pub use crate::record::record_native;
 pub use crate::unreturned::report_drop_error;
-use crate::{DeviceInfo, KernelInfo, MemoryKind, Occupancy, Result, error};
+use crate::{DeviceInfo, KernelInfo, MemoryKind, Occupancy, QueueOptions, Result, error};
 
 /// Lists and opens one kind of device.
 pub trait Driver: Send + Sync {
@@ -70,6 +73,50 @@ pub unsafe trait Device: Any + Send + Sync {
     /// The bytes stay valid until the result is dropped.
     unsafe fn import(&self, kind: MemoryKind, address: u64, len: usize) -> Result<Box<dyn Memory>>;
 
+    /// Reserves addresses for `len > 0` bytes of device memory, rounded up to whole pages. This is
+    /// the feature [`growable_memory`](crate::Features::growable_memory).
+    fn reserve(&self, _len: usize) -> Result<Box<dyn Reservation>> {
+        Err(error!(Unsupported, "the backend reserves no addresses"))
+    }
+
+    /// Like [`allocate`](Self::allocate), for device memory that can be [shared](Memory::share).
+    /// This is the feature [`shareable_memory`](crate::Features::shareable_memory).
+    #[cfg(unix)]
+    fn allocate_shareable(&self, _len: usize) -> Result<Box<dyn Memory>> {
+        Err(error!(Unsupported, "the backend shares no memory"))
+    }
+
+    /// Maps `len > 0` bytes of shared memory, which the result keeps alive by itself.
+    ///
+    /// # Safety
+    ///
+    /// The descriptor came from [`Memory::share`] on this device, in any process.
+    #[cfg(unix)]
+    unsafe fn import_shared(
+        &self,
+        _descriptor: BorrowedFd<'_>,
+        _len: usize,
+        _permission: crate::Permission,
+    ) -> Result<Box<dyn Memory>> {
+        Err(error!(Unsupported, "the backend shares no memory"))
+    }
+
+    /// Copies device memory of `peer` straight to this device's, and returns when that has ended.
+    /// With `None`, hal-core takes the bytes through the host.
+    ///
+    /// # Safety
+    ///
+    /// - The extents are equally long and not empty, and do not overlap.
+    /// - Each is its device's memory, and stays valid during the call.
+    unsafe fn copy_from_peer(
+        &self,
+        _target: Extent,
+        _peer: &dyn Device,
+        _source: Extent,
+    ) -> Option<Result<()>> {
+        None
+    }
+
     /// How many bytes of the device's memory no one holds.
     fn available_memory(&self) -> Result<u64> {
         Err(error!(Unsupported, "the device does not tell how much of its memory is free"))
@@ -103,6 +150,11 @@ pub unsafe trait Device: Any + Send + Sync {
 
     /// Makes a stream that runs independently of the others.
     fn stream(&self) -> Result<Box<dyn Stream>>;
+
+    /// Like [`stream`](Self::stream), with whichever `options` the device's features allow.
+    fn stream_with(&self, _options: &QueueOptions) -> Result<Box<dyn Stream>> {
+        self.stream()
+    }
 }
 
 /// A block of memory. It is dropped only once no work uses it.
@@ -112,10 +164,36 @@ pub trait Memory: Send + Sync {
 
     /// The address by which the host reaches it, if it can. The bytes there are initialized.
     fn host(&self) -> Option<NonNull<u8>>;
+
+    /// A new descriptor for it, if it is from [`Device::allocate_shareable`].
+    #[cfg(unix)]
+    fn share(&self) -> Option<Result<OwnedFd>> {
+        None
+    }
+}
+
+/// Addresses that memory can be put behind. It is dropped after all of that.
+pub trait Reservation: Memory {
+    /// The unit in which it is backed.
+    fn page_len(&self) -> usize;
+
+    /// Puts new memory behind `range` until the result is dropped. Neither waits for work in
+    /// flight, and what was prepared over these addresses works again once they are backed again.
+    ///
+    /// # Safety
+    ///
+    /// - `range` is whole pages of the reservation, and not empty.
+    /// - None of them is backed.
+    unsafe fn back(&self, range: Range<usize>) -> Result<Box<dyn Memory>>;
 }
 
 /// Runs work in order, without making its caller wait for the device.
 pub trait Stream: Send {
+    /// How many compute units its partition has, if it runs on one.
+    fn compute_units(&self) -> Option<u32> {
+        None
+    }
+
     /// Whether the stream can wait for `event`. If not, hal-core holds dependent work on the host
     /// until it has seen the event's work succeed.
     fn can_wait(&self, _event: &dyn Event) -> bool {

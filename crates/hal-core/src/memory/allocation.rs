@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Poll;
 
+use super::growable::Growable;
 use super::pool::{Block, Ticket};
 use super::standing::StandingClaim;
 use super::usage::Usage;
@@ -35,6 +36,7 @@ pub(crate) struct Allocation {
 pub(super) enum Backing {
     Pooled(Block),
     Borrowed(Slow<Borrowed>),
+    Growable(Arc<Slow<Growable>>),
 }
 
 /// The fields drop in order: the device lets go of the bytes, then their owner does.
@@ -198,7 +200,7 @@ impl Allocation {
             alloca.wait()?;
         }
         claims.iter().try_for_each(Timepoint::wait_for_end)?;
-        self.device.check_not_lost()
+        self.device.queues().check_not_lost()
     }
 
     /// Supplies an alloca's memory, in the order of `queue`'s stream.
@@ -253,6 +255,7 @@ impl Backing {
         match self {
             Self::Pooled(block) => &*block.memory,
             Self::Borrowed(borrowed) => &*borrowed.memory,
+            Self::Growable(growable) => &*growable.addresses,
         }
     }
 }

@@ -3,11 +3,14 @@
 mod allocation;
 mod buffer;
 mod claims;
+mod growable;
 mod host_buffer;
 #[cfg(feature = "dlpack")]
 mod loan;
 mod mapping;
 mod pool;
+#[cfg(unix)]
+mod sharing;
 pub(crate) mod staging;
 mod standing;
 mod usage;
@@ -15,12 +18,15 @@ mod usage;
 pub(crate) use allocation::{Allocation, claim_all, overlap};
 pub use buffer::Buffer;
 pub(crate) use buffer::sub_range;
+pub use growable::Contents;
 pub use host_buffer::HostBuffer;
 #[cfg(feature = "dlpack")]
 pub(crate) use loan::Loan;
 pub use mapping::Mapping;
 pub use pool::with_room;
 pub(crate) use pool::{Pool, Shortage, Ticket};
+#[cfg(unix)]
+pub use sharing::Permission;
 pub(crate) use standing::Standing;
 pub(crate) use usage::Touch;
 

@@ -46,6 +46,13 @@ pub(crate) fn read_file(file: &File, offset: u64, target: &Buffer) -> Result<()>
     })
 }
 
+/// Each thread downloads a chunk while its last one is being uploaded.
+pub(crate) fn copy_between_devices(source: &Buffer, target: &Buffer) -> Result<()> {
+    upload(std::slice::from_ref(target), |_, start, chunk| {
+        download_bytes(&source.slice(start..start + chunk.len())?, chunk)
+    })
+}
+
 /// Buffers that are laid end to end.
 struct Run {
     buffers: Vec<Buffer>,

@@ -89,6 +89,11 @@ impl Usage {
         &mut self.rules
     }
 
+    /// Raises the backed length. That refuses nothing new, so standing claims can stay.
+    pub(super) fn back_more(&mut self, len: usize) {
+        self.rules.backed = self.rules.backed.max(Some(len));
+    }
+
     /// Refuses all use of `range` until it is unmapped, and returns the claims to wait for.
     pub(super) fn map(&mut self, range: &Range<usize>) -> Vec<Timepoint> {
         self.mapped.insert(range.start, range.end);
@@ -113,7 +118,7 @@ impl Usage {
 impl Rules {
     pub(super) fn check(&self, touch: &Touch) -> Result<()> {
         self.check_live()?;
-        ensure!(!self.is_asleep, FailedPrecondition, "the buffer is asleep: wake it first");
+        self.check_awake()?;
         ensure!(
             !(self.is_read_only && touch.access == Access::Write),
             FailedPrecondition,
@@ -127,6 +132,11 @@ impl Rules {
             )),
             _ => Ok(()),
         }
+    }
+
+    pub(super) fn check_awake(&self) -> Result<()> {
+        ensure!(!self.is_asleep, FailedPrecondition, "the buffer is asleep: wake it first");
+        Ok(())
     }
 
     pub(super) fn check_live(&self) -> Result<()> {

@@ -3,14 +3,20 @@
 mod actions;
 mod execute;
 mod host;
+mod options;
+mod peer;
 mod readback;
+mod set;
 mod submission;
+mod timed;
 
 use std::fmt;
 
 use self::actions::{Alloca, Dealloca};
 use self::execute::Execute;
+pub use self::options::{Priority, QueueOptions};
 pub use self::readback::Readback;
+pub(crate) use self::set::QueueSet;
 pub use self::submission::Submission;
 use crate::memory::Allocation;
 use crate::schedule::{Action, Barrier, Timepoint};
@@ -36,9 +42,15 @@ impl Queue {
         &self.device
     }
 
-    /// Its position among the device's queues.
+    /// Its position among the device's queues. Those from [`Device::new_queue`] come after all the
+    /// others, the hidden one of transfers included.
     pub fn index(&self) -> usize {
         self.index
+    }
+
+    /// How many of the device's compute units its kernels run on.
+    pub fn compute_units(&self) -> u32 {
+        self.device.queues().partition(self.index).unwrap_or(self.device.info().compute_units)
     }
 
     /// Runs a command buffer. If it has slots, [`bind`](Submission::bind) them.

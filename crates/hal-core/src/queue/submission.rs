@@ -2,8 +2,10 @@
 
 use std::any::Any;
 use std::fmt;
+use std::time::Duration;
 
 use super::execute::Execute;
+use super::timed::{self, Stopwatch};
 use super::{Queue, Readback};
 use crate::schedule::{Action, HostCall, Job, Need, Place};
 use crate::trace::{self, Activity};
@@ -15,6 +17,7 @@ pub struct Submission<T = Timepoint> {
     queue: Queue,
     job: Result<Box<Job>>,
     place: Place,
+    stopwatch: Option<Box<Stopwatch>>,
     output: T,
 }
 
@@ -27,7 +30,7 @@ impl<T> Submission<T> {
     ) -> Self {
         let job = action.map(|action| Job::new(action, done, queue.device.keep_open()));
         let place = Place { is_ordered: true, follows_conflicts: queue.device.orders_conflicts() };
-        Self { queue: queue.clone(), job, place, output }
+        Self { queue: queue.clone(), job, place, stopwatch: None, output }
     }
 
     pub(super) fn on_host(self, call: HostCall) -> Self {
@@ -109,9 +112,12 @@ impl<T> Submission<T> {
     /// goes wrong later fails the timepoint and the semaphores instead.
     pub fn send(self) -> Result<T> {
         let _span = trace::span(Activity::Submit);
-        let Self { queue, job, place, output } = self;
+        let Self { queue, job, place, stopwatch, output } = self;
         let send = || {
             let mut job = job?;
+            if let Some(stopwatch) = stopwatch {
+                job = stopwatch.around(job);
+            }
             job.action.check()?;
             queue.device.scheduler(queue.index).submit(job, place)
         };
@@ -120,13 +126,39 @@ impl<T> Submission<T> {
 }
 
 impl Submission {
+    /// Makes a submission of commands bring back how long they took, by the device's own clock.
+    ///
+    /// That runs from when all that it follows has ended to its own end. It includes any time that
+    /// the device spent waiting for the host in between, as when a graph is first built.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// # let buffer = device.allocate(1 << 20)?;
+    /// let elapsed = device.queue(0).fill(&buffer, 7u32).timed().send()?.wait()?;
+    /// println!("the fill took {elapsed:?}");
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "cuEventElapsedTime")]
+    pub fn timed(self) -> Submission<Readback<Duration>> {
+        let mut submission = self.edit_execute("`timed`", |_| {});
+        let stamps = Stopwatch::new(&submission.queue).map(|(stopwatch, stamps)| {
+            submission.stopwatch = Some(Box::new(stopwatch));
+            stamps
+        });
+        if let Err(error) = &stamps {
+            submission.job = Err(error.clone());
+        }
+        submission.reading(move || timed::elapsed(&stamps?))
+    }
+
     /// Makes it bring back what `read` gives once it has succeeded.
     pub(super) fn reading<T>(
         self,
         read: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Submission<Readback<T>> {
-        let Self { queue, job, place, output } = self;
-        Submission { queue, job, place, output: Readback::new(output, read) }
+        let Self { queue, job, place, stopwatch, output } = self;
+        Submission { queue, job, place, stopwatch, output: Readback::new(output, read) }
     }
 }
 

@@ -85,7 +85,7 @@ impl<'a> Operand<'a> {
     }
 
     /// Whether the two share a byte, as far as is known before slots are bound.
-    pub(super) fn overlaps(&self, other: &Self) -> bool {
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let same_memory = match (self.target, other.target) {
             (Target::Buffer(a), Target::Buffer(b)) => {
                 std::sync::Arc::ptr_eq(&a.allocation, &b.allocation)

@@ -125,6 +125,11 @@ impl Recorder {
         })
     }
 
+    /// Writes the device's clock to the 8 aligned bytes of `target`.
+    pub(crate) fn timestamp(&mut self, target: &crate::Buffer) {
+        self.list.timestamp(self.table.region(&target.write(), 8));
+    }
+
     /// Makes every later command start after every earlier one has finished.
     pub fn barrier(&mut self) {
         self.list.barrier();

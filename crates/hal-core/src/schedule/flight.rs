@@ -119,8 +119,10 @@ impl Scheduler {
             };
             let InFlight { job, promise, weight, .. } = entry;
             drop(promise);
-            let released = job.release(outcome, &self.health);
-            if released.is_slow() {
+            let mut released = job.release(outcome, &self.health);
+            if released.is_slow() && wakeups.is_patient {
+                released.drop_postponed(Some(self));
+            } else if released.is_slow() {
                 let scheduler = self.clone();
                 return self.workers.run(move || scheduler.retire_slowly(released, weight));
             }

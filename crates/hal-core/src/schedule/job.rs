@@ -103,6 +103,10 @@ impl Turn<'_> {
         Ok(())
     }
 
+    pub(crate) fn has_enqueued(&self) -> bool {
+        self.event.is_some()
+    }
+
     /// Makes the stream's later work follow all that the job does, which often takes nothing.
     pub(crate) fn wait(&mut self) -> Result<()> {
         // SAFETY: there is no work.
@@ -134,6 +138,17 @@ impl Job {
 
     pub(crate) fn signal(&mut self, semaphore: &Semaphore, value: u64) {
         self.signals.push(Signal::new(semaphore, value));
+    }
+
+    /// The same job with another action, which is given this one to take the old action from.
+    pub(crate) fn wrap<A: Action>(
+        mut self: Box<Self>,
+        action: impl FnOnce(Box<Self>) -> A,
+    ) -> Box<Self> {
+        let needs = std::mem::take(&mut self.needs);
+        let signals = std::mem::take(&mut self.signals);
+        let (host, done, owner) = (self.host.take(), self.done.clone(), self.owner.clone());
+        Box::new(Job { host, needs, signals, done, failure: None, owner, action: action(self) })
     }
 
     /// Makes a job of its own out of the part that has just been issued, and goes behind it.

@@ -34,6 +34,8 @@ pub struct Wait<T> {
     quorum: Quorum,
     output: fn(usize) -> T,
     watching: Option<WatchId>,
+    /// Whether it drops what is [slow](crate::slow) to drop itself.
+    is_patient: bool,
     /// What `points` stands for, if there were many.
     _join: Option<Join>,
 }
@@ -53,19 +55,40 @@ impl Wait<()> {
         let join =
             (points.len() > MAX_WATCHED).then(|| Join::new(points.drain(..), Urgency::Relaxed));
         points.extend(join.as_ref().map(|join| join.done().clone()));
-        Self { points, quorum: Quorum::All, output: drop, watching: None, _join: join }
+        Self {
+            points,
+            quorum: Quorum::All,
+            output: drop,
+            watching: None,
+            is_patient: false,
+            _join: join,
+        }
     }
 
     /// A wait for `point`, if there is one, to be reached or to fail.
     pub(super) fn end_of(point: Option<Timepoint>) -> Self {
         let points = point.into_iter().collect();
-        Self { points, quorum: Quorum::AllEnded, output: drop, watching: None, _join: None }
+        Self {
+            points,
+            quorum: Quorum::AllEnded,
+            output: drop,
+            watching: None,
+            is_patient: false,
+            _join: None,
+        }
     }
 }
 
 impl Wait<usize> {
     pub(super) fn any(points: Points) -> Self {
-        Self { points, quorum: Quorum::Any, output: |index| index, watching: None, _join: None }
+        Self {
+            points,
+            quorum: Quorum::Any,
+            output: |index| index,
+            watching: None,
+            is_patient: false,
+            _join: None,
+        }
     }
 }
 
@@ -94,8 +117,10 @@ impl<T> Wait<T> {
     fn block(mut self, timeout: Duration, origin: Origin) -> Result<T> {
         let _span = trace::span(Activity::Wait);
         let start = Instant::now();
-        let may_deadlock =
-            timeout == Duration::MAX && self.quorum != Quorum::Any && deadlock::is_on_duty();
+        let is_endless = timeout == Duration::MAX && self.quorum != Quorum::Any;
+        let may_deadlock = is_endless && deadlock::is_on_duty();
+        // It would only wait for a worker to do the same, and waking one takes some 50 µs.
+        self.is_patient = is_endless && !may_deadlock;
         // What is held behind this thread changes as it waits, so it looks ever less often.
         let mut next_look = Duration::ZERO;
         loop {
@@ -135,6 +160,7 @@ impl<T> Wait<T> {
     /// The outcome, or else the promise that must be kept before the wait can succeed, if any.
     fn check(&self) -> ControlFlow<Result<T>, Option<Arc<Promise>>> {
         let mut wakeups = Wakeups::default();
+        wakeups.is_patient = self.is_patient;
         let mut first_unsettled = None;
         for (index, point) in self.points.iter().enumerate() {
             match (point.advance(&mut wakeups), self.quorum) {

@@ -34,6 +34,8 @@ pub(super) trait Dependent: Send + Sync {
 pub(super) struct Wakeups {
     due: SmallVec<[Watcher; 2]>,
     spent: usize,
+    /// Whether the caller may be kept by what is [slow](crate::slow) to drop.
+    pub(super) is_patient: bool,
 }
 
 impl Wakeups {

@@ -1,6 +1,7 @@
 //! hal-core's own decisions, seen from a backend that runs nothing. hal-cts tests the results.
 
 mod aliasing;
+mod bounds;
 mod order;
 mod pool;
 #[path = "../support/mod.rs"]

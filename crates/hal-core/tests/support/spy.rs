@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, RwLock};
 use std::task::Poll;
 
 use hal_core::backend::{self, CollectiveGroup, Command, CommandList, Uri, Work};
@@ -22,6 +22,10 @@ pub(crate) struct Spy {
     pub(crate) allocated: AtomicU64,
     /// Runs before each allocation, and may fail it.
     pub(crate) on_allocate: Mutex<Option<Hook>>,
+    /// Runs at each submission to a stream.
+    pub(crate) on_submit: RwLock<Option<Box<dyn Fn() + Send + Sync>>>,
+    /// The bytes that it reports as free, if it is [named](Self::named).
+    pub(crate) available: AtomicU64,
     /// How often a stream was asked whether it can wait for an event.
     pub(crate) asked: AtomicU64,
     /// Events are numbered as they are recorded, and are pending from `paused_at` on.
@@ -41,6 +45,14 @@ impl Spy {
     pub(crate) fn open(options: &str) -> (Device, Arc<Self>) {
         let spy = Arc::<Self>::default();
         (spy.driver().open(&format!("spy?{options}")).unwrap(), spy)
+    }
+
+    /// A device of 64 GiB, whose opens give each other their idle memory.
+    pub(crate) fn named(uri: &str) -> Arc<Self> {
+        let mut spy = Self::default();
+        spy.info.uri = uri.into();
+        spy.info.memory = 64 << 30;
+        Arc::new(spy)
     }
 
     pub(crate) fn driver(self: &Arc<Self>) -> Driver {
@@ -98,7 +110,13 @@ unsafe impl backend::Device for Handle {
         &self.0.info
     }
 
-    fn allocate(&self, _: MemoryKind, len: usize) -> Result<Box<dyn backend::Memory>> {
+    fn available_memory(&self) -> Result<u64> {
+        hal_core::ensure!(self.0.info.memory > 0, Unsupported, "this spy has no size");
+        Ok(self.0.available.load(SeqCst))
+    }
+
+    fn allocate(&self, kind: MemoryKind, len: usize) -> Result<Box<dyn backend::Memory>> {
+        let len = if kind == MemoryKind::Device { 0 } else { len }; // The host never sees those.
         self.0.on_allocate.lock().unwrap().as_mut().map_or(Ok(()), |hook| hook())?;
         Ok(Box::new(Memory {
             address: (self.0.allocated.fetch_add(1, SeqCst) + 1) << 32,
@@ -140,6 +158,7 @@ impl backend::Stream for Handle {
         _: &[Arc<dyn backend::Event>],
         work: Option<&Work<'_>>,
     ) -> Result<Arc<dyn backend::Event>> {
+        self.0.on_submit.read().unwrap().iter().for_each(|hook| hook());
         work.inspect(|work| self.0.serial.store(work.serial, SeqCst));
         Ok(Arc::new(Event(self.0.clone(), self.0.recorded.fetch_add(1, SeqCst))))
     }

@@ -24,21 +24,27 @@ macro_rules! tests {
 }
 
 mod alloca;
+mod bounded;
 mod collective;
+mod conflicts;
 mod cooperative;
 mod differential;
 mod dispatch;
 mod driver;
 mod executable;
 mod failure;
+mod growable;
 mod host;
 mod indirect;
 mod lifetime;
 mod memory;
 mod order;
+mod queues;
 mod refusal;
 mod semaphore;
+mod sharing;
 mod soak;
+mod streaming;
 mod submission;
 mod transfer;
 
@@ -55,10 +61,16 @@ pub(crate) const TOPICS: &[(&str, &[Test])] = &[
     ("cooperative", cooperative::TESTS),
     ("submission", submission::TESTS),
     ("host", host::TESTS),
+    ("streaming", streaming::TESTS),
+    ("conflicts", conflicts::TESTS),
+    ("queues", queues::TESTS),
     ("alloca", alloca::TESTS),
+    ("growable", growable::TESTS),
+    ("sharing", sharing::TESTS),
     ("failure", failure::TESTS),
     ("refusal", refusal::TESTS),
     ("lifetime", lifetime::TESTS),
+    ("bounded", bounded::TESTS),
     ("collective", collective::TESTS),
     ("differential", differential::TESTS),
     ("soak", soak::TESTS),

@@ -1,13 +1,11 @@
 //! Timelines as the host signals and waits for them.
 
-use std::pin::pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake};
-use std::thread;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use hal_core::ErrorKind::{Cancelled, DeadlineExceeded, InvalidArgument};
 use hal_core::{Semaphore, Timepoint, error};
+use pollster::block_on;
 
 use crate::context::{
     Cx, Outcome, assert_holds, assert_pending, assert_refused, in_parallel, injected,
@@ -160,24 +158,4 @@ fn timepoints_are_futures(cx: &Cx) -> Outcome {
     })?;
     assert_holds(&buffer.slice(..4)?, &[2u8; 4]);
     Ok(())
-}
-
-/// An executor that polls only when it is woken.
-fn block_on<T>(future: impl IntoFuture<Output = T>) -> T {
-    struct Unpark(thread::Thread);
-
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-
-    let waker = Arc::new(Unpark(thread::current())).into();
-    let mut future = pin!(future.into_future());
-    loop {
-        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(output) => return output,
-            Poll::Pending => thread::park(),
-        }
-    }
 }

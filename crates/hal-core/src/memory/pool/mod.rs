@@ -19,12 +19,14 @@
 //!
 //! Idle blocks also go when memory [runs out](room), and [with age](sweeper).
 
+mod charge;
 mod room;
 mod shelf;
 mod sweeper;
 
 use std::sync::Arc;
 
+pub(super) use self::charge::Charge;
 pub use self::room::with_room;
 use self::shelf::{Key, Shelf};
 use super::{MemoryKind, MemoryStats};

@@ -1,6 +1,7 @@
 //! Giving idle blocks back as they age, since another library cannot ask us for them.
 //!
 //! It runs on a worker, and only while the pool has more idle memory than it may keep for ever.
+//! Pinned and managed blocks do not age, since releasing them would stall the device.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +13,8 @@ use crate::unreturned::report_drop_error;
 const TICK: Duration = Duration::from_millis(50);
 /// Blocks that are idle for this many ticks may hold a quarter as much as the device has free.
 const STALE: u32 = 2;
-/// After this many, they may also hold no more than a 64th of the device.
-const FORGOTTEN: u32 = 100;
+/// After this many, they go however much is free.
+const FORGOTTEN: u32 = 200;
 
 impl Pool {
     pub(super) fn start_sweeper(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
@@ -34,30 +35,19 @@ impl Pool {
         let has_stale = state.shelf.oldest().is_some_and(|(_, age)| age >= STALE);
         drop(state);
 
-        let (stale, forgotten) = match self.is_slow {
-            true => (usize::MAX, usize::MAX),
-            false if has_stale => self.allowances(),
-            false => (ALWAYS_KEPT, ALWAYS_KEPT),
-        };
+        let ages = !self.is_slow && has_stale;
+        let free = ages.then(|| self.backend.available_memory().ok()).flatten().unwrap_or(u64::MAX);
         self.release_while(|state, age| {
             let pooled = state.shelf.bytes;
-            state.is_past_bound()
-                || has_stale && age >= STALE && pooled > stale
-                || age >= FORGOTTEN && pooled > forgotten
+            let is_due = age >= FORGOTTEN || age >= STALE && pooled as u64 > free / 4;
+            state.is_past_bound() || ages && is_due && pooled > ALWAYS_KEPT
         });
         self.trim_backend();
 
         let mut state = self.state.lock();
-        state.has_sweeper = state.shelf.oldest().is_some() && state.shelf.bytes > forgotten;
+        let has_excess = state.shelf.oldest().is_some() && state.shelf.bytes > ALWAYS_KEPT;
+        state.has_sweeper = has_excess && !self.is_slow;
         state.has_sweeper
-    }
-
-    /// How much may stay pooled beside blocks that are [`STALE`], and ones that are [`FORGOTTEN`].
-    fn allowances(&self) -> (usize, usize) {
-        let stale = self.backend.available_memory().map_or(u64::MAX, |free| free / 4);
-        let forgotten = stale.min(self.backend.info().memory / 64);
-        let bytes = |allowed| usize::try_from(allowed).unwrap_or(usize::MAX).max(ALWAYS_KEPT);
-        (bytes(stale), bytes(forgotten))
     }
 
     /// Has the backend pass on to the system what was released to it.

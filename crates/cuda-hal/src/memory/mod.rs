@@ -1,0 +1,228 @@
+//! Device, pinned, managed and imported memory.
+//!
+//! hal-core keeps freed blocks for reuse, so this is reached only when it has none that fits.
+
+mod mapped;
+mod peer;
+mod pools;
+
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+
+use cuda_driver_sys::{
+    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
+    CU_MEMHOSTREGISTER_PORTABLE, CUmemAttach_flags, CUmemLocation, CUmemLocationType, CUmemorytype,
+    CUpointer_attribute,
+};
+use hal_core::backend::Extent;
+use hal_core::{DeviceInfo, MemoryKind, Result, backend, ensure, error};
+
+use self::mapped::Reservation;
+use self::pools::Pools;
+use crate::driver::{Context, Owned, call, get};
+
+/// Its methods need the context to be current.
+pub(crate) struct Allocator {
+    context: Context,
+    pools: Option<Pools>,
+    ordinal: i32,
+    capacity: u64,
+    /// Without this, the host crashes if it touches managed memory while any kernel runs.
+    concurrent_managed_access: bool,
+}
+
+/// Memory that stays valid for as long as `_owner` lives.
+pub(crate) struct Memory<Owner> {
+    extent: Extent,
+    host: Option<NonNull<u8>>,
+    context: Context,
+    _owner: Owner,
+}
+
+impl Allocator {
+    pub(crate) fn new(context: &Context, info: &DeviceInfo, pools: bool) -> Result<Self> {
+        let ordinal = info.ordinal as i32;
+        let has_pools = info.properties.get("memory_pools").is_some_and(|&it| it != 0);
+        let pools = (pools && has_pools).then(|| context.with(|| Pools::new(context, ordinal)));
+        Ok(Self {
+            context: context.clone(),
+            pools: pools.transpose()?,
+            ordinal,
+            capacity: info.memory,
+            concurrent_managed_access: info
+                .properties
+                .get("concurrent_managed_access")
+                .is_some_and(|&it| it != 0),
+        })
+    }
+
+    pub(crate) fn allocate(
+        &self,
+        kind: MemoryKind,
+        len: usize,
+    ) -> Result<Box<dyn backend::Memory>> {
+        let context = &self.context;
+        let api = context.api();
+        let capacity = self.capacity;
+        let fits = kind == MemoryKind::Pinned || len as u64 <= capacity;
+        ensure!(fits, ResourceExhausted, "the GPU has only {capacity} bytes");
+        // SAFETY: each allocation is new, and is paired with its own kind of free.
+        unsafe {
+            match (kind, &self.pools) {
+                (MemoryKind::Device, Some(pools)) => {
+                    let block = pools.allocate(len)?;
+                    Ok(Memory::boxed(context, Extent { address: block.address, len }, None, block))
+                }
+                (MemoryKind::Device, None) => {
+                    let address = get!(api, cuMemAlloc(len))?;
+                    let owner = Owned::new(context, address, api.cuMemFree);
+                    Ok(Memory::boxed(context, Extent { address, len }, None, owner))
+                }
+                (MemoryKind::Pinned, _) => {
+                    let host = get!(
+                        api,
+                        cuMemHostAlloc(len, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP)
+                    )?;
+                    pinned(context, host, len, Owned::new(context, host, api.cuMemFreeHost))
+                }
+                (MemoryKind::Managed, _) if self.concurrent_managed_access => {
+                    let address = get!(
+                        api,
+                        cuMemAllocManaged(len, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL.0)
+                    )?;
+                    let host = NonNull::new(ptr::with_exposed_provenance_mut(address as usize));
+                    let owner = Owned::new(context, address, api.cuMemFree);
+                    Ok(Memory::boxed(context, Extent { address, len }, host, owner))
+                }
+                _ => Err(error!(Unsupported, "this GPU and system cannot share {kind:?} memory")),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`backend::Device::import`].
+    pub(crate) unsafe fn import(
+        &self,
+        kind: MemoryKind,
+        address: u64,
+        len: usize,
+    ) -> Result<Box<dyn backend::Memory>> {
+        let context = &self.context;
+        let ends = [address, address + len as u64 - 1];
+        if kind != MemoryKind::Pinned {
+            ends.into_iter().try_for_each(|byte| self.check_reaches(byte))?;
+            return Ok(Memory::boxed(context, Extent { address, len }, None, ()));
+        }
+        let host = ptr::with_exposed_provenance_mut(address as usize);
+        let [first, last] = ends.map(|byte| self.pinned_block_at(byte));
+        if first.is_some() && first == last {
+            return pinned(context, host, len, ()); // Its owner has pinned it already.
+        }
+        let api = context.api();
+        let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the caller keeps the bytes valid until they are unregistered.
+        unsafe {
+            call!(api, cuMemHostRegister(host, len, flags))?;
+            pinned(context, host, len, Owned::new(context, host, api.cuMemHostUnregister))
+        }
+    }
+
+    /// The start of the block of pinned memory that has `byte`, if there is one.
+    fn pinned_block_at(&self, byte: u64) -> Option<u64> {
+        let start =
+            self.attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, byte);
+        start.ok().filter(|_| self.is_on_host(byte))
+    }
+
+    fn is_on_host(&self, byte: u64) -> bool {
+        let kind = self.attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, byte);
+        kind == Ok(CUmemorytype::CU_MEMORYTYPE_HOST.0.into())
+    }
+
+    /// Every GPU reaches pinned and managed memory, whichever of them it was made under.
+    fn check_reaches(&self, byte: u64) -> Result<()> {
+        let owner = self
+            .attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, byte)
+            .map_err(|error| error.context(format_args!("{byte:#x} is not CUDA memory")))?;
+        let ours = self.ordinal as u64;
+        let is_managed =
+            || self.attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED, byte) == Ok(1);
+        ensure!(
+            owner == ours || self.is_on_host(byte) || is_managed(),
+            InvalidArgument,
+            "{byte:#x} is on GPU {owner}, not GPU {ours}"
+        );
+        Ok(())
+    }
+
+    /// An attribute of `address` that has up to eight bytes. CUDA's hosts are all little-endian.
+    fn attribute(&self, which: CUpointer_attribute, address: u64) -> Result<u64> {
+        let mut value = 0u64;
+        let out = (&raw mut value).cast();
+        // SAFETY: every caller's attribute fits, and any address may be asked about.
+        unsafe { call!(self.context.api(), cuPointerGetAttribute(out, which, address)) }?;
+        Ok(value)
+    }
+
+    pub(crate) fn reserve(&self, len: usize) -> Result<Reservation> {
+        Reservation::new(&self.context, self.ordinal, len)
+    }
+
+    pub(crate) fn available(&self) -> Result<u64> {
+        // SAFETY: this only writes its results.
+        unsafe { get!(self.context.api(), cuMemGetInfo(&mut 0)) }.map(|free: usize| free as u64)
+    }
+
+    pub(crate) fn trim(&self) -> Result<()> {
+        self.pools.iter().try_for_each(Pools::trim)
+    }
+}
+
+fn location(ordinal: i32) -> CUmemLocation {
+    CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: ordinal }
+}
+
+fn pinned(
+    context: &Context,
+    host: *mut c_void,
+    len: usize,
+    owner: impl Send + Sync + 'static,
+) -> Result<Box<dyn backend::Memory>> {
+    // SAFETY: the driver checks that the memory is pinned and mapped.
+    let address = unsafe { get!(context.api(), cuMemHostGetDevicePointer(host, 0)) }?;
+    Ok(Memory::boxed(context, Extent { address, len }, NonNull::new(host.cast()), owner))
+}
+
+impl<Owner: Send + Sync + 'static> Memory<Owner> {
+    pub(crate) fn boxed(
+        context: &Context,
+        extent: Extent,
+        host: Option<NonNull<u8>>,
+        owner: Owner,
+    ) -> Box<dyn backend::Memory> {
+        Box::new(Self { extent, host, context: context.clone(), _owner: owner })
+    }
+}
+
+impl<Owner> Drop for Memory<Owner> {
+    fn drop(&mut self) {
+        let Extent { address, len } = self.extent;
+        self.context.releases().announce(address..address + len as u64);
+    }
+}
+
+// SAFETY: `host` is only handed out, never accessed here.
+unsafe impl<Owner: Send> Send for Memory<Owner> {}
+// SAFETY: as above.
+unsafe impl<Owner: Sync> Sync for Memory<Owner> {}
+
+impl<Owner: Send + Sync> backend::Memory for Memory<Owner> {
+    fn address(&self) -> u64 {
+        self.extent.address
+    }
+
+    fn host(&self) -> Option<NonNull<u8>> {
+        self.host
+    }
+}

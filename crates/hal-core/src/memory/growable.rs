@@ -1,0 +1,294 @@
+//! Buffers whose addresses stay while the memory behind them comes and goes.
+//!
+//! The memory is a row of *pieces*, each made and released whole. Every change follows one order:
+//! refuse the uses that it would break, wait for those already sent, and only then release.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::allocation::Backing;
+use super::pool::Charge;
+use super::{Allocation, Buffer, MemoryKind};
+use crate::backend::{Memory, Reservation};
+use crate::ir::Access;
+use crate::slow::Slow;
+use crate::sync::Mutex;
+use crate::{Device, Result, Timepoint, ensure, error};
+
+/// Shrinking can give back only whole pieces, and each costs some 60 µs to make.
+const MAX_PIECE: usize = 64 << 20;
+
+/// What becomes of a buffer's bytes while it [sleeps](Buffer::sleep).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Contents {
+    /// They wait in pinned host memory.
+    Keep,
+    /// They are unspecified when it wakes.
+    Discard,
+}
+
+/// The fields drop in order: the memory, then its addresses.
+pub(super) struct Growable {
+    /// Locked for the whole of a change, and never by a submission.
+    pieces: Mutex<Vec<Piece>>,
+    pub(super) addresses: Box<dyn Reservation>,
+}
+
+struct Piece {
+    range: Range<usize>,
+    state: State,
+}
+
+enum State {
+    Awake { _memory: Box<dyn Memory>, _charge: Charge },
+    Asleep { saved: Option<Buffer> },
+}
+
+impl Device {
+    /// Reserves addresses for a buffer of `len` bytes, with no memory behind them yet.
+    ///
+    /// [`Buffer::resize`] backs its first bytes, and [`Buffer::sleep`] gives them up for a while.
+    /// The addresses never change, so command buffers that name it go on working as they are.
+    ///
+    /// A kernel may be given all of it, but must touch only what is backed. Any other command, and
+    /// the host, is refused past that.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let cache = device.reserve(8 << 30)?;
+    /// cache.resize(8)?;
+    /// cache.slice(..8)?.upload(&[1u32, 2])?;
+    /// cache.resize(1 << 20)?;
+    ///
+    /// cache.sleep(hal_core::Contents::Keep)?;
+    /// cache.wake()?;
+    /// assert_eq!(cache.slice(..8)?.download::<u32>()?, [1, 2]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) without the feature
+    ///   [`growable_memory`](crate::Features::growable_memory).
+    /// - [`ResourceExhausted`](crate::ErrorKind::ResourceExhausted) if there are not that many
+    ///   addresses.
+    #[doc(alias = "cuMemAddressReserve")]
+    pub fn reserve(&self, len: usize) -> Result<Buffer> {
+        let has_feature = self.info().features.growable_memory;
+        ensure!(has_feature, Unsupported, "{self:?} lacks the feature `growable_memory`");
+        ensure!(
+            isize::try_from(len).is_ok(),
+            ResourceExhausted,
+            "no address space has {len} bytes"
+        );
+        let addresses = self.backend().reserve(len.max(1));
+        let addresses =
+            addresses.map_err(|it| it.context(format!("cannot reserve {len} bytes")))?;
+        let growable = Arc::new(Slow::new(Growable { pieces: Mutex::default(), addresses }));
+        let allocation =
+            Allocation::new(self, MemoryKind::Device, len, Some(Backing::Growable(growable)));
+        allocation.usage.lock().change_rules().backed = Some(0);
+        Ok(Buffer::new(Arc::new(allocation)))
+    }
+}
+
+impl Buffer {
+    /// How many of its bytes, from the first on, have memory behind them, or will when it wakes.
+    /// That is all of them, unless it is from [`Device::reserve`].
+    pub fn backed_len(&self) -> usize {
+        let backed = self.allocation.usage.lock().rules().backed.unwrap_or(usize::MAX);
+        backed.saturating_sub(self.range.start).min(self.len())
+    }
+
+    /// Backs the first `len` bytes of a buffer from [`Device::reserve`], and no others. Bytes that
+    /// stay backed keep their contents, and new ones have unspecified contents.
+    ///
+    /// Growing waits for nothing and holds up no work. Shrinking first waits for the work, sent
+    /// earlier, that names the bytes which go. It gives memory back in pieces of up to 64 MiB.
+    ///
+    /// # Errors
+    ///
+    /// The buffer stays as it was after any of them.
+    ///
+    /// - [`ResourceExhausted`](crate::ErrorKind::ResourceExhausted) if the device lacks the memory.
+    /// - [`OutOfRange`](crate::ErrorKind::OutOfRange) past the buffer's [length](Self::len).
+    /// - [`FailedPrecondition`](crate::ErrorKind::FailedPrecondition) while it sleeps, or if it
+    ///   would shrink while it is lent through DLPack.
+    #[doc(alias("grow", "shrink", "cuMemMap"))]
+    pub fn resize(&self, len: usize) -> Result<()> {
+        self.change("resize", |change| change.resize(len))
+    }
+
+    /// Gives back all the memory of a buffer from [`Device::reserve`], once the work that was sent
+    /// earlier and names it has ended. Until it [wakes](Self::wake), all use of it is refused.
+    ///
+    /// # Errors
+    ///
+    /// The buffer stays as it was after any of them.
+    ///
+    /// - [`ResourceExhausted`](crate::ErrorKind::ResourceExhausted) if the host cannot keep it.
+    /// - [`FailedPrecondition`](crate::ErrorKind::FailedPrecondition) if it sleeps already, or is
+    ///   lent through DLPack.
+    pub fn sleep(&self, contents: Contents) -> Result<()> {
+        self.change("sleep", |change| change.sleep(contents))
+    }
+
+    /// Backs a [sleeping](Self::sleep) buffer again, at the same addresses, and returns when every
+    /// queue can see its contents. If it is awake, this does nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`ResourceExhausted`](crate::ErrorKind::ResourceExhausted) if the device lacks the memory.
+    /// The buffer then sleeps on, with nothing lost.
+    pub fn wake(&self) -> Result<()> {
+        self.change("wake", |change| change.wake())
+    }
+
+    fn change(
+        &self,
+        name: &'static str,
+        apply: impl FnOnce(Change<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let allocation = &*self.allocation;
+        let growable = match &*allocation.backing.lock() {
+            Some(Backing::Growable(it)) if self.len() == allocation.len => Ok(it.clone()),
+            _ => Err(error!(InvalidArgument, "that takes the whole of a buffer from `reserve`")),
+        };
+        let result = growable.and_then(|growable| {
+            let pieces = &mut *growable.pieces.lock();
+            apply(Change { allocation, addresses: &*growable.addresses, pieces })
+        });
+        result.map_err(|error| error.with_operation(name))
+    }
+}
+
+/// The sole right to change an allocation's pieces.
+struct Change<'a> {
+    allocation: &'a Allocation,
+    addresses: &'a dyn Reservation,
+    pieces: &'a mut Vec<Piece>,
+}
+
+impl Change<'_> {
+    fn resize(self, len: usize) -> Result<()> {
+        let reserved = self.allocation.len;
+        ensure!(len <= reserved, OutOfRange, "{len} bytes are more than the {reserved} reserved");
+        let rules = self.allocation.usage.lock().rules();
+        rules.check_awake()?;
+        match rules.backed.unwrap_or(0) {
+            backed if len < backed => self.shrink(len, backed),
+            _ => self.grow(len),
+        }
+    }
+
+    fn grow(self, len: usize) -> Result<()> {
+        let page = self.addresses.page_len();
+        let (step, end) = (MAX_PIECE.next_multiple_of(page), len.next_multiple_of(page));
+        let start = self.pieces.last().map_or(0, |piece| piece.range.end);
+        let device = &self.allocation.device;
+        let most = device.info().memory;
+        ensure!(len as u64 <= most, ResourceExhausted, "the device has only {most} bytes");
+        let new = (start..end).step_by(step).map(|start| {
+            let range = start..end.min(start + step);
+            Ok(Piece { state: self.back(&range)?, range })
+        });
+        let new = new.collect::<Result<Vec<_>>>()?;
+        self.pieces.extend(new);
+        self.allocation.usage.lock().back_more(len);
+        Ok(())
+    }
+
+    fn shrink(self, len: usize, backed: usize) -> Result<()> {
+        let mut usage = self.allocation.usage.lock();
+        usage.check_not_lent()?;
+        usage.change_rules().backed = Some(len);
+        let users = usage.claims().conflicts(&(len..backed), Access::Write);
+        drop(usage);
+        if let Err(error) = self.allocation.wait_for(&users) {
+            self.allocation.usage.lock().back_more(backed);
+            return Err(error);
+        }
+        self.pieces.retain(|piece| piece.range.start < len);
+        Ok(())
+    }
+
+    fn sleep(self, contents: Contents) -> Result<()> {
+        let mut usage = self.allocation.usage.lock();
+        ensure!(!usage.rules().is_asleep, FailedPrecondition, "the buffer is asleep already");
+        usage.check_not_lent()?;
+        usage.change_rules().is_asleep = true;
+        let users = usage.claims().conflicts(&(0..self.allocation.len), Access::Write);
+        drop(usage);
+
+        let device = &self.allocation.device;
+        let mut copies = Copies::default();
+        let mut save = |piece: &Piece| {
+            let saved = device.allocate_in(MemoryKind::Pinned, piece.range.len())?;
+            copies.start(&self.bytes(piece), &saved).map(|()| saved)
+        };
+        let saved = self.allocation.wait_for(&users).and_then(|()| {
+            let is_kept = contents == Contents::Keep;
+            self.pieces.iter().map(|piece| is_kept.then(|| save(piece)).transpose()).collect()
+        });
+        let saved: Vec<_> = copies.finish().and(saved).inspect_err(|_| self.set_awake())?;
+        for (piece, saved) in self.pieces.iter_mut().zip(saved) {
+            piece.state = State::Asleep { saved };
+        }
+        Ok(())
+    }
+
+    fn wake(self) -> Result<()> {
+        if !self.allocation.usage.lock().rules().is_asleep {
+            return Ok(());
+        }
+        // Each piece is made while the one before it is being filled.
+        let mut copies = Copies::default();
+        let mut states = Vec::new();
+        let started = self.pieces.iter().try_for_each(|piece| {
+            states.push(self.back(&piece.range)?);
+            match &piece.state {
+                State::Asleep { saved: Some(saved) } => copies.start(saved, &self.bytes(piece)),
+                _ => Ok(()),
+            }
+        });
+        copies.finish().and(started)?;
+        for (piece, state) in self.pieces.iter_mut().zip(states) {
+            piece.state = state;
+        }
+        self.set_awake();
+        Ok(())
+    }
+
+    fn set_awake(&self) {
+        self.allocation.usage.lock().change_rules().is_asleep = false;
+    }
+
+    fn back(&self, range: &Range<usize>) -> Result<State> {
+        // SAFETY: pieces are whole pages within the reservation, and none is awake over this range.
+        let back = || unsafe { self.addresses.back(range.clone()) };
+        let (_memory, _charge) = Charge::new(&self.allocation.device, range.len(), back)?;
+        Ok(State::Awake { _memory, _charge })
+    }
+
+    /// A piece's bytes, with no claims and no rules. The last may reach past the allocation's end.
+    fn bytes(&self, piece: &Piece) -> Buffer {
+        Buffer { allocation: self.allocation.alias(), range: piece.range.clone() }
+    }
+}
+
+/// Copies that must all end before their memory is released.
+#[derive(Default)]
+struct Copies(Vec<Timepoint>);
+
+impl Copies {
+    fn start(&mut self, source: &Buffer, target: &Buffer) -> Result<()> {
+        let copy = source.device().transfer_queue().copy(source, target).unordered();
+        copy.send().map(|done| self.0.push(done))
+    }
+
+    fn finish(self) -> Result<()> {
+        self.0.iter().map(Timepoint::wait).fold(Ok(()), Result::and)
+    }
+}
