@@ -13,6 +13,7 @@ pages! {
     collectives: "docs/collectives.md",
     guide: "docs/guide.md",
     kernels: "docs/kernels.md",
+    memory: "docs/memory.md",
     models: "docs/models.md",
     tracing: "docs/tracing.md",
     weights: "docs/weights.md",
