@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use hal_core::Device;
+use hal_core::{Device, Timepoint};
 use hal_vm::{ElementType, Function, Module, Tensor, Value, ValueType};
 
 use crate::array::compare::Tolerance;
 use crate::array::{Array, ArrayType};
-use crate::output::Output;
+use crate::output::{self, Output};
+use crate::stored::{self, Stored};
 use crate::terminal::{count, say};
 use crate::{input, program};
 
@@ -78,11 +79,11 @@ impl<'a> Call<'a> {
         Ok(Self { args, function: function.clone(), module, inputs, expected })
     }
 
-    /// Puts the inputs on `device`.
-    pub(crate) fn upload(&self, device: &Device) -> Result<Vec<Value>> {
-        let inputs = self.inputs.iter().zip(self.function.inputs()).enumerate();
+    /// Moves the inputs to `device`, leaving none here.
+    pub(crate) fn upload(&mut self, device: &Device) -> Result<Vec<Value>> {
+        let inputs = self.inputs.drain(..).zip(self.function.inputs()).enumerate();
         let values = inputs.map(|(index, (array, &ty))| {
-            to_value(device, array.as_ref(), ty).with_context(|| format!("input {index}"))
+            to_value(device, array, ty).with_context(|| format!("input {index}"))
         });
         values.collect()
     }
@@ -98,6 +99,7 @@ impl<'a> Call<'a> {
 
     /// Prints `values` in `iree-run-module`'s layout.
     pub(crate) fn print(&self, name: &str, values: &[Value]) -> Result<()> {
+        let limit = self.args.output_max_element_count;
         for (index, value) in values.iter().enumerate() {
             let label = format!("{name}[{index}]");
             match value {
@@ -107,22 +109,19 @@ impl<'a> Call<'a> {
                     self.print(&label, items)?;
                 }
                 Value::Tensor(_) => {
-                    let text = self.format(value)?;
+                    let array = to_stored(value)?;
                     say!("{label}: hal.buffer_view")?;
-                    say!("{text}")?;
+                    array.print("", limit)?;
                 }
-                _ => say!("{label}: {}", self.format(value)?)?,
+                _ => to_stored(value)?.print(&format!("{label}: "), limit)?,
             }
         }
         Ok(())
     }
 
-    fn format(&self, value: &Value) -> Result<String> {
-        Ok(crate::array::text::format(&to_array(value)?, self.args.output_max_element_count))
-    }
-
     /// Sends each result to its `--output`, and fails unless it matches its `--expected_output`.
     pub(crate) fn deliver(&self, results: &[Value]) -> Result<()> {
+        let mut arrays = Vec::new();
         let mut mismatches = Vec::new();
         for (index, result) in results.iter().enumerate() {
             let output = self.args.output.get(index).unwrap_or(&Output::Discard);
@@ -130,15 +129,28 @@ impl<'a> Call<'a> {
             if matches!((output, expected), (Output::Discard, None)) {
                 continue;
             }
-            let actual = to_array(result).with_context(|| format!("result[{index}]"))?;
-            output.write(&actual, self.args.output_max_element_count)?;
-            if let Some(how) = expected.and_then(|it| self.args.tolerance.mismatch(&actual, it)) {
+            let actual = to_stored(result).with_context(|| format!("result[{index}]"))?;
+            if let Some(expected) = expected
+                && let Some(how) = self.args.tolerance.mismatch(&actual.to_array()?, expected)
+            {
                 mismatches.push(format!("[FAILED] result[{index}]: {how}"));
             }
+            arrays.push((output, actual));
         }
+        let arrays: Vec<_> = arrays.iter().map(|(output, array)| (*output, array)).collect();
+        output::deliver(&arrays, self.args.output_max_element_count)?;
         ensure!(mismatches.is_empty(), "{}", mismatches.join("\n"));
         Ok(())
     }
+}
+
+/// A value equal to `input`, which a call can overwrite without changing `input`.
+pub(crate) fn duplicate(input: &Value) -> Result<Value> {
+    let Value::Tensor(tensor) = input else { return Ok(input.clone()) };
+    let device = tensor.buffer().device();
+    let copy = device.allocate(tensor.buffer().len())?;
+    device.queue(0).copy(tensor.buffer(), &copy).send()?.wait()?;
+    Ok(Tensor::from_buffer(copy, tensor.element_type(), tensor.shape())?.into())
 }
 
 fn only_function(module: &Module) -> Result<&Function> {
@@ -161,10 +173,11 @@ fn scalar_type(ty: ValueType) -> Option<ElementType> {
     }
 }
 
-fn to_value(device: &Device, array: Option<&Array>, ty: ValueType) -> Result<Value> {
+fn to_value(device: &Device, array: Option<Array>, ty: ValueType) -> Result<Value> {
     let Some(Array { ty: given, bytes }) = array else { return Ok(Value::Null) };
     let Some(element) = scalar_type(ty) else {
-        return Ok(Tensor::from_bytes(device, given.element, &given.shape, bytes)?.into());
+        let buffer = stored::upload(device, bytes)?;
+        return Ok(Tensor::from_buffer(buffer, given.element, &given.shape)?.into());
     };
     let is_scalar = given.shape.is_empty() && given.element.matches(element);
     ensure!(is_scalar, "expected one {element}, but got {given}");
@@ -176,17 +189,21 @@ fn to_value(device: &Device, array: Option<&Array>, ty: ValueType) -> Result<Val
     })
 }
 
-fn to_array(value: &Value) -> Result<Array> {
-    let array = |shape: &[usize], element, bytes| Array {
-        ty: ArrayType { shape: shape.to_vec(), element },
-        bytes,
-    };
+fn to_stored(value: &Value) -> Result<Stored> {
+    let ty = |shape: &[usize], element| ArrayType { shape: shape.to_vec(), element };
+    let array =
+        |shape: &[usize], element, bytes| Stored::Host(Array { ty: ty(shape, element), bytes });
     Ok(match value {
         Value::I32(value) => array(&[], ElementType::I32, value.to_le_bytes().into()),
         Value::I64(value) => array(&[], ElementType::I64, value.to_le_bytes().into()),
         Value::F32(value) => array(&[], ElementType::F32, value.to_le_bytes().into()),
         Value::F64(value) => array(&[], ElementType::F64, value.to_le_bytes().into()),
-        Value::Tensor(tensor) => array(tensor.shape(), tensor.element_type(), tensor.to_bytes()?),
+        Value::Tensor(tensor) => {
+            Timepoint::all(tensor.ready()).wait()?;
+            let elements =
+                tensor.buffer().slice(..tensor.element_type().byte_len(tensor.shape())?)?;
+            Stored::Device(ty(tensor.shape(), tensor.element_type()), elements)
+        }
         Value::Bytes(bytes) => array(&[bytes.len()], ElementType::I8, bytes.clone()),
         _ => bail!("it is neither a tensor nor a number"),
     })

@@ -2,11 +2,13 @@
 
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::fs;
+use std::io::{self, Read, Seek};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use hal_vm::ElementType;
 
-use crate::array::{Array, ArrayType, npy, text};
+use crate::array::{Array, ArrayType, Source, npy, text};
 use crate::terminal::note;
 
 /// Parses `specs` in order. `(null)` and `(ignored)` give `None`.
@@ -23,7 +25,7 @@ pub(crate) fn parse(
         result.with_context(|| format!("{flag}={}", abbreviate(spec)))?;
     }
     for (path, file) in parser.files.iter().filter(|(_, file)| file.is_partly_read()) {
-        let (read, size) = (file.furthest, file.contents.len());
+        let File { furthest: read, size, .. } = file;
         note!("warning: {flag} used only {read} of the {size} bytes in {path}");
     }
     Ok(parser.values)
@@ -53,9 +55,9 @@ impl<'a> Parser<'a> {
                 self.values.push(None);
                 return Ok(());
             }
-            _ if spec.starts_with('*') && spec.ends_with(".npy") => {
-                while !self.file(spec)?.rest().is_empty() {
-                    let array = self.file(spec)?.take(npy::take)?;
+            _ if spec.starts_with('*') && npy::is_named_so(Path::new(spec)) => {
+                while self.file(spec)?.left() > 0 {
+                    let array = npy::take(self.file(spec)?)?;
                     self.values.push(Some(array));
                 }
                 return Ok(());
@@ -63,12 +65,14 @@ impl<'a> Parser<'a> {
             (_, Some(element)) if !spec.contains('=') && !spec.starts_with('@') => {
                 text::parse(ArrayType { shape: Vec::new(), element }, spec)?
             }
-            _ if spec.starts_with(['@', '+']) => self.file(spec)?.take(npy::take)?,
+            _ if spec.starts_with(['@', '+']) => npy::take(self.file(spec)?)?,
             _ if elements.starts_with('@') || is_continued_file(elements) => {
                 let file = self.file(elements)?;
-                let is_npy = file.contents.starts_with(npy::MAGIC);
-                ensure!(!is_npy, "a .npy file has its own shape and type; write just {elements}");
-                file.take(|data| Array::take(ty.parse()?, data))?
+                ensure!(
+                    !file.is_npy,
+                    "a .npy file has its own shape and type; write just {elements}"
+                );
+                Array::take(ty.parse()?, file)?
             }
             _ => text::parse(ty.parse()?, elements)?,
         };
@@ -81,12 +85,10 @@ impl<'a> Parser<'a> {
         let (mode, path) = spec.split_at(1);
         let file = match self.files.entry(path) {
             Entry::Occupied(file) => file.into_mut(),
-            Entry::Vacant(slot) => {
-                slot.insert(File { contents: fs::read(path)?, position: 0, furthest: 0 })
-            }
+            Entry::Vacant(slot) => slot.insert(File::open(path)?),
         };
         if mode == "@" {
-            file.position = 0;
+            file.position = file.reader.seek(io::SeekFrom::Start(0))?;
         }
         Ok(file)
     }
@@ -99,25 +101,47 @@ fn is_continued_file(elements: &str) -> bool {
 }
 
 struct File {
-    contents: Vec<u8>,
-    position: usize,
-    furthest: usize,
+    reader: Box<dyn Reader>,
+    size: u64,
+    is_npy: bool,
+    position: u64,
+    furthest: u64,
 }
 
-impl File {
-    fn rest(&self) -> &[u8] {
-        &self.contents[self.position..]
-    }
+trait Reader: Read + Seek {}
 
-    fn take(&mut self, take: impl FnOnce(&mut &[u8]) -> Result<Array>) -> Result<Array> {
-        let mut rest = self.rest();
-        let array = take(&mut rest)?;
-        self.position = self.contents.len() - rest.len();
-        self.furthest = self.furthest.max(self.position);
-        Ok(array)
+impl<T: Read + Seek> Reader for T {}
+
+impl File {
+    fn open(path: &str) -> io::Result<Self> {
+        let mut reader: Box<dyn Reader> = match fs::metadata(path)?.is_file() {
+            true => Box::new(fs::File::open(path)?),
+            // A pipe tells its size only by ending, and cannot start again.
+            false => Box::new(io::Cursor::new(fs::read(path)?)),
+        };
+        let mut start = [0; npy::MAGIC.len()];
+        let is_npy = reader.read_exact(&mut start).is_ok() && start == npy::MAGIC;
+        let size = reader.seek(io::SeekFrom::End(0))?;
+        reader.rewind()?;
+        Ok(Self { reader, size, is_npy, position: 0, furthest: 0 })
     }
 
     fn is_partly_read(&self) -> bool {
-        self.furthest < self.contents.len()
+        self.furthest < self.size
+    }
+}
+
+impl Read for File {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let count = self.reader.read(bytes)?;
+        self.position += count as u64;
+        self.furthest = self.furthest.max(self.position);
+        Ok(count)
+    }
+}
+
+impl Source for File {
+    fn left(&self) -> u64 {
+        self.size.saturating_sub(self.position)
     }
 }

@@ -12,11 +12,14 @@ mod array;
 mod call;
 mod command;
 mod device;
+mod draft;
 mod executable;
 mod flagfile;
 mod input;
+mod interrupt;
 mod output;
 mod program;
+mod stored;
 mod terminal;
 mod tracing;
 

@@ -1,14 +1,16 @@
 //! The destinations of `--output`, in `iree-run-module`'s syntax.
 
-use std::fs::File;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
 
-use crate::array::{Array, npy, text};
-use crate::terminal::say;
+use crate::array::npy;
+use crate::draft::Draft;
+use crate::interrupt;
+use crate::stored::Stored;
 
 /// Where one result goes.
 #[derive(Clone, Debug)]
@@ -33,25 +35,41 @@ impl FromStr for Output {
     }
 }
 
-impl Output {
-    /// Writes `array`: to a `.npy` file with its shape and type, to any other as raw bytes, or as
-    /// text with at most `limit` elements.
-    pub(crate) fn write(&self, array: &Array, limit: usize) -> Result<()> {
-        let (path, append) = match self {
-            Self::Discard => return Ok(()),
-            Self::Print => return Ok(say!("{}", text::format(array, limit))?),
-            Self::Replace(path) => (path, false),
-            Self::Append(path) => (path, true),
+/// Sends each array to its output, printing at most `limit` elements of each.
+///
+/// The files come first, so that they are written even if nobody reads what is printed.
+pub(crate) fn deliver(arrays: &[(&Output, &Stored)], limit: usize) -> Result<()> {
+    write_files(arrays)?;
+    let mut printed = arrays.iter().filter(|(output, _)| matches!(output, Output::Print));
+    printed.try_for_each(|(_, array)| array.print("", limit))
+}
+
+/// No file changes unless all could be written.
+fn write_files(arrays: &[(&Output, &Stored)]) -> Result<()> {
+    let _uninterrupted = interrupt::defer();
+    let failure = |path: &Path| format!("cannot write {}", path.display());
+    let mut drafts = BTreeMap::new();
+    for &(output, array) in arrays {
+        let (Output::Replace(path) | Output::Append(path)) = output else { continue };
+        let mut write = || {
+            // `f.npy` and `./f.npy` are one file.
+            let draft = match (drafts.entry(Draft::destination(path)?), output) {
+                (Entry::Occupied(draft), Output::Append(_)) => draft.into_mut(),
+                (entry, Output::Append(_)) => entry.insert_entry(Draft::append(path)?).into_mut(),
+                (entry, _) => entry.insert_entry(Draft::replace(path)?).into_mut(),
+            };
+            write_array(draft, path, array)
         };
-        let write = || {
-            let is_npy = path.extension().is_some_and(|end| end == "npy");
-            let header = if is_npy { npy::header(&array.ty)? } else { Vec::new() };
-            let mut options = File::options();
-            let mut file =
-                options.create(true).write(true).append(append).truncate(!append).open(path)?;
-            file.write_all(&header)?;
-            anyhow::Ok(file.write_all(&array.bytes)?)
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))
+        write().with_context(|| failure(path))?;
     }
+    drafts.into_iter().try_for_each(|(path, draft)| draft.commit().with_context(|| failure(&path)))
+}
+
+/// A `.npy` file gets the array's shape and type too, and any other only its bytes.
+fn write_array(draft: &Draft, path: &Path, array: &Stored) -> Result<()> {
+    let mut file = draft.file();
+    if npy::is_named_so(path) {
+        file.write_all(&npy::header(array.ty())?)?;
+    }
+    array.pieces().try_for_each(|piece| Ok(file.write_all(&piece?)?))
 }

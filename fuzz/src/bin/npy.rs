@@ -9,6 +9,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut file = bytes;
     while let Ok(array) = array::npy::take(&mut file) {
         assert_eq!(array.bytes.len(), array.ty.byte_len().unwrap());
-        std::hint::black_box(array::text::format(&array, 16));
+        array::text::write(&mut std::io::sink(), &array.ty, [Ok(array.bytes)], 16).unwrap();
     }
 });

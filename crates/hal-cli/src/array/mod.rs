@@ -5,6 +5,7 @@ pub(crate) mod npy;
 pub(crate) mod text;
 
 use std::fmt;
+use std::io::Read;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -20,22 +21,38 @@ pub(crate) struct Array {
     pub(crate) bytes: Vec<u8>,
 }
 
+/// A reader that knows how many bytes it has left.
+pub(crate) trait Source: Read {
+    fn left(&self) -> u64;
+}
+
+impl Source for &[u8] {
+    fn left(&self) -> u64 {
+        self.len() as u64
+    }
+}
+
 impl Array {
     /// An array full of zeros, or an error where the host has no room for it.
     pub(crate) fn zeroed(ty: ArrayType) -> Result<Self> {
-        let (size, mut bytes) = (ty.byte_len()?, Vec::new());
+        let size = ty.byte_len()?;
+        let mut bytes = Vec::new();
         bytes.try_reserve_exact(size).map_err(|_| anyhow!("no memory for {ty} ({size} bytes)"))?;
         bytes.resize(size, 0);
         Ok(Self { ty, bytes })
     }
 
     /// Consumes one array's worth of `data`.
-    pub(crate) fn take(ty: ArrayType, data: &mut &[u8]) -> Result<Self> {
-        let (size, left) = (ty.byte_len()?, data.len());
-        let bytes = data.split_off(..size);
-        let bytes =
-            bytes.with_context(|| format!("{ty} takes {size} bytes, but {left} are left"))?;
-        Ok(Self { ty, bytes: bytes.to_vec() })
+    pub(crate) fn take(ty: ArrayType, data: &mut impl Source) -> Result<Self> {
+        let size = ty.byte_len()?;
+        let left = data.left();
+        ensure!(
+            size as u64 <= left,
+            "it is truncated: {ty} takes {size} bytes, but {left} are left"
+        );
+        let mut array = Self::zeroed(ty)?;
+        data.read_exact(&mut array.bytes)?;
+        Ok(array)
     }
 }
 
@@ -54,7 +71,7 @@ impl ArrayType {
     }
 
     /// The bytes that one element takes, or `None` where elements are packed into bytes.
-    fn element_size(&self) -> Option<usize> {
+    pub(crate) fn element_size(&self) -> Option<usize> {
         let bits = self.element.bits();
         (bits > 0 && bits.is_multiple_of(8)).then_some(bits / 8)
     }

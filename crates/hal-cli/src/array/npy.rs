@@ -1,12 +1,17 @@
 //! NumPy's `.npy` files: a magic string, a version, a Python dictionary, then the elements.
 
+use std::io::Read;
+use std::path::Path;
+
 use anyhow::{Context, Result, bail, ensure};
 use hal_vm::{ElementKind, ElementType};
 
-use super::{Array, ArrayType};
+use super::{Array, ArrayType, Source};
 
 pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
 const ALIGNMENT: usize = 64;
+/// NumPy itself refuses more than 10,000 bytes.
+const MAX_HEADER: u32 = 1 << 20;
 
 /// NumPy's codes for the types that it shares with IREE.
 const TYPES: [(&str, ElementType); 14] = [
@@ -26,9 +31,14 @@ const TYPES: [(&str, ElementType); 14] = [
     ("c16", ElementType::COMPLEX128),
 ];
 
+/// Whether `path` ends in `.npy`, in any case.
+pub(crate) fn is_named_so(path: &Path) -> bool {
+    path.extension().is_some_and(|end| end.eq_ignore_ascii_case("npy"))
+}
+
 /// Consumes the first array in `file`, which may hold several.
-pub(crate) fn take(file: &mut &[u8]) -> Result<Array> {
-    let header = take_header(file)?;
+pub(crate) fn take(file: &mut impl Source) -> Result<Array> {
+    let header = &take_header(file)?;
     let descr = field(header, "descr")?;
     let (order, code) = descr.trim_matches(['\'', '"']).split_at_checked(1).unwrap_or_default();
     let Some(&(_, element)) = TYPES.iter().find(|entry| entry.0 == code && "<>|=".contains(order))
@@ -40,31 +50,43 @@ pub(crate) fn take(file: &mut &[u8]) -> Result<Array> {
     let sizes = sizes.map(str::parse).collect::<Result<_, _>>();
     let shape = sizes.with_context(|| format!("bad shape {shape}"))?;
 
-    let mut array = Array::take(ArrayType { shape, element }, file).context("truncated .npy")?;
+    let mut array = Array::take(ArrayType { shape, element }, file)?;
     if order == ">" {
         let width = array.ty.components().0.bits() / 8;
         array.bytes.chunks_exact_mut(width).for_each(<[u8]>::reverse);
     }
     match field(header, "fortran_order")? {
         "False" => {}
-        "True" => array.bytes = from_column_major(&array),
+        "True" => array = from_column_major(&array)?,
         other => bail!("bad fortran_order {other:?}"),
     }
     Ok(array)
 }
 
-fn take_header<'a>(file: &mut &'a [u8]) -> Result<&'a str> {
-    ensure!(!file.is_empty(), "no array is left in the file");
-    ensure!(!file.starts_with(b"PK"), "this is an .npz archive; save each array with numpy.save");
-    let (size, mut rest) = match *file.strip_prefix(MAGIC).context("not a .npy file")? {
-        [1, 0, a, b, ref rest @ ..] => (u16::from_le_bytes([a, b]).into(), rest),
-        [2 | 3, 0, a, b, c, d, ref rest @ ..] => (u32::from_le_bytes([a, b, c, d]), rest),
-        [major, minor, _, _, _, _, ..] => bail!(".npy version {major}.{minor} is not supported"),
+fn take_header(file: &mut impl Source) -> Result<String> {
+    ensure!(file.left() > 0, "no array is left in the file");
+    let magic = take_up_to(file, MAGIC.len() as u32)?;
+    ensure!(!magic.starts_with(b"PK"), "this is an .npz archive; save each array with numpy.save");
+    ensure!(magic == MAGIC, "not a .npy file");
+    let width = match take_up_to(file, 2)?[..] {
+        [1, 0] => 2,
+        [2 | 3, 0] => 4,
+        [major, minor] => bail!(".npy version {major}.{minor} is not supported"),
         _ => bail!("truncated .npy header"),
     };
-    let header = rest.split_off(..size as usize).context("truncated .npy header")?;
-    *file = rest;
-    str::from_utf8(header).context("damaged .npy header")
+    let mut size = [0; 4];
+    file.read_exact(&mut size[..width]).context("truncated .npy header")?;
+    let size = u32::from_le_bytes(size);
+    ensure!(size <= MAX_HEADER, "a .npy header of {size} bytes is over the limit of {MAX_HEADER}");
+    let header = take_up_to(file, size)?;
+    ensure!(header.len() == size as usize, "truncated .npy header");
+    String::from_utf8(header).context("damaged .npy header")
+}
+
+fn take_up_to(file: &mut impl Source, count: u32) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take(count.into()).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
 /// The text of the value of `key` in the header's dictionary.
@@ -82,10 +104,10 @@ fn field<'a>(header: &'a str, key: &str) -> Result<&'a str> {
 }
 
 /// The elements of an array whose first index varies fastest, with the last varying fastest.
-fn from_column_major(array: &Array) -> Vec<u8> {
+fn from_column_major(array: &Array) -> Result<Array> {
     let size = array.ty.element.bits() / 8;
-    let mut rows = vec![0; array.bytes.len()];
-    for (mut index, element) in rows.chunks_exact_mut(size).enumerate() {
+    let mut rows = Array::zeroed(array.ty.clone())?;
+    for (mut index, element) in rows.bytes.chunks_exact_mut(size).enumerate() {
         let mut source = 0;
         for extent in array.ty.shape.iter().rev() {
             source = source * extent + index % extent;
@@ -93,7 +115,7 @@ fn from_column_major(array: &Array) -> Vec<u8> {
         }
         element.copy_from_slice(&array.bytes[source * size..][..size]);
     }
-    rows
+    Ok(rows)
 }
 
 /// The bytes that go before those of an array of type `ty`.

@@ -1,6 +1,7 @@
 //! Arrays as IREE's tools write them: `2x3xf32=[1 2 3][4 5 6]`.
 
 use std::fmt::Write;
+use std::io;
 
 use anyhow::{Context, Result, bail, ensure};
 use hal_vm::{ElementKind, ElementType};
@@ -75,11 +76,16 @@ fn parse_float(element: ElementType, word: &str) -> Result<u64> {
     Ok(bits)
 }
 
-/// Writes an array's type and at most `limit` of its elements.
-pub(crate) fn format(array: &Array, limit: usize) -> String {
-    let mut text = format!("{}=", array.ty);
-    let (size, shape) = match array.ty.element_size() {
-        Some(size) => (size, &array.ty.shape[..]),
+/// Writes an array's type and at most `limit` of its elements, which `pieces` has in order.
+pub(crate) fn write(
+    out: &mut impl io::Write,
+    ty: &ArrayType,
+    pieces: impl IntoIterator<Item = Result<Vec<u8>>>,
+    limit: usize,
+) -> Result<()> {
+    write!(out, "{ty}=")?;
+    let (size, shape) = match ty.element_size() {
+        Some(size) => (size, &ty.shape[..]),
         None => (1, &[][..]),
     };
     // How many of the dimensions after the first are at their start at `index`.
@@ -90,18 +96,21 @@ pub(crate) fn format(array: &Array, limit: usize) -> String {
         });
         strides.take_while(|&stride| index.is_multiple_of(stride)).count()
     };
-    for (index, element) in array.bytes.chunks_exact(size).enumerate() {
-        if index == limit {
-            return text + "...";
+    let mut indices = 0..;
+    for piece in pieces {
+        for (element, index) in piece?.chunks_exact(size).zip(&mut indices) {
+            if index == limit {
+                return Ok(write!(out, "...")?);
+            }
+            let before = match brackets(index) {
+                0 if index > 0 => " ".to_owned(),
+                count => "[".repeat(count),
+            };
+            let after = "]".repeat(brackets(index + 1));
+            write!(out, "{before}{}{after}", format_element(ty, element))?;
         }
-        match brackets(index) {
-            0 if index > 0 => text.push(' '),
-            count => text += &"[".repeat(count),
-        }
-        text += &format_element(&array.ty, element);
-        text += &"]".repeat(brackets(index + 1));
     }
-    text
+    Ok(())
 }
 
 /// Writes one element so that it parses back to the same value.
@@ -141,6 +150,14 @@ pub(super) mod tests {
     pub(crate) fn array(text: &str) -> Result<Array> {
         let (ty, elements) = text.split_once('=').unwrap();
         parse(ty.parse()?, elements)
+    }
+
+    /// Each element is a piece of its own.
+    fn format(array: &Array, limit: usize) -> String {
+        let pieces = array.bytes.chunks(array.ty.element_size().unwrap_or(1));
+        let mut text = Vec::new();
+        write(&mut text, &array.ty, pieces.map(|piece| Ok(piece.to_vec())), limit).unwrap();
+        String::from_utf8(text).unwrap()
     }
 
     #[test]

@@ -42,17 +42,22 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let call = Call::new(&args.call)?;
+    let mut call = Call::new(&args.call)?;
     ensure!(
         !uses_collectives(&call.module) || (args.iterations.is_some() && args.concurrency == 1),
         "all ranks must make the same calls: give --iterations, and no --concurrency"
     );
-    let name = call.function.name();
     let (device, model) = args.call.program.load(&call.module, args.concurrency)?;
 
+    let mut all_inputs = vec![call.upload(&device)?];
+    while all_inputs.len() < args.concurrency {
+        all_inputs.push(all_inputs[0].iter().map(call::duplicate).collect::<Result<_>>()?);
+    }
+    let name = call.function.name();
+
     let mut callers = Vec::new();
-    for index in 0..args.concurrency {
-        let (mut model, inputs) = (model.fork(&device.queue(index))?, call.upload(&device)?);
+    for (index, inputs) in all_inputs.into_iter().enumerate() {
+        let mut model = model.fork(&device.queue(index))?;
         for round in 0..WARM_UP {
             let results = model.call(name, &inputs)?;
             results.wait()?;

@@ -9,8 +9,9 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use hal_core::{Arg, Buffer, Executable, Kernel};
 
-use crate::array::{Array, text};
-use crate::output::Output;
+use crate::array::Array;
+use crate::output::{self, Output};
+use crate::stored::{self, Stored};
 use crate::terminal::say;
 use crate::tracing::Tracing;
 use crate::{device, executable, input};
@@ -80,6 +81,12 @@ enum Argument {
     Value(Vec<u8>),
 }
 
+/// An argument as the kernel gets it.
+enum Passed {
+    Buffer(Buffer),
+    Value(Vec<u8>),
+}
+
 pub(crate) fn run(args: &Args) -> Result<()> {
     let path = || args.file.display().to_string();
     let image = fs::read(&args.file).with_context(path)?;
@@ -90,21 +97,30 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     // SAFETY: the user has asked for this file's code to be run.
     let kernel = configure(args, &unsafe { device.load_trusted(&image) }.with_context(path)?)?;
 
+    let mut passed = Vec::new();
     let mut buffers = BTreeMap::new();
-    for (index, argument) in arguments.iter().enumerate() {
-        if let Argument::Buffer(array) = argument {
-            buffers.insert(index, (array, device.upload(&array.bytes)?));
-        }
+    for (index, argument) in arguments.into_iter().enumerate() {
+        passed.push(match argument {
+            Argument::Value(bytes) => Passed::Value(bytes),
+            Argument::Buffer(Array { ty, bytes }) => {
+                let buffer = stored::upload(&device, bytes)?;
+                buffers.insert(index, Stored::Device(ty, buffer.clone()));
+                Passed::Buffer(buffer)
+            }
+        });
     }
-    for (index, _) in &args.outputs {
-        ensure!(
-            buffers.contains_key(index),
-            "--output: argument {index}, counting from 0, is no buffer"
-        );
-    }
-    let list = arguments.iter().enumerate().map(|(index, argument)| match argument {
-        Argument::Buffer(_) => buffers[&index].1.write().into(),
-        Argument::Value(bytes) => Arg::bytes(bytes),
+    let outputs = args.outputs.iter().map(|(index, output)| match buffers.get(index) {
+        Some(buffer) => Ok((output, buffer)),
+        None => bail!("--output: argument {index}, counting from 0, is no buffer"),
+    });
+    let outputs = outputs.collect::<Result<Vec<_>>>()?;
+    // With no outputs, the buffers that change are printed.
+    let watched = buffers.iter().filter(|_| outputs.is_empty());
+    let before = watched.clone().map(|(_, it)| it.fingerprint()).collect::<Result<Vec<_>>>()?;
+
+    let list = passed.iter().map(|argument| match argument {
+        Passed::Buffer(buffer) => buffer.write().into(),
+        Passed::Value(bytes) => Arg::bytes(bytes),
     });
     let mut recorder = device.record_reusable();
     // SAFETY: the user vouches for the kernel and its arguments, as in any launch.
@@ -118,7 +134,12 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         queue.submit(&commands).send()?.wait()?;
         times.push(start.elapsed());
         if round == 0 {
-            deliver(&args.outputs, &buffers)?;
+            output::deliver(&outputs, PRINTED)?;
+            for ((index, buffer), before) in watched.clone().zip(&before) {
+                if buffer.fingerprint()? != *before {
+                    buffer.print(&format!("arg[{index}]: "), PRINTED)?;
+                }
+            }
         }
     }
     times.sort_unstable();
@@ -181,23 +202,4 @@ fn parse_argument(spec: &str) -> Result<Argument> {
     }
     bytes.resize(bytes.len().next_multiple_of(largest), 0);
     Ok(Argument::Value(bytes))
-}
-
-/// `buffers` holds, by argument, what was uploaded and where to.
-fn deliver(outputs: &[(usize, Output)], buffers: &BTreeMap<usize, (&Array, Buffer)>) -> Result<()> {
-    let download = |(before, buffer): &(&Array, Buffer)| {
-        buffer.download().map(|bytes| Array { ty: before.ty.clone(), bytes })
-    };
-    for (index, output) in outputs {
-        output.write(&download(&buffers[index])?, PRINTED)?;
-    }
-    if outputs.is_empty() {
-        for (index, entry @ (before, _)) in buffers {
-            let after = download(entry)?;
-            if after != **before {
-                say!("arg[{index}]: {}", text::format(&after, PRINTED))?;
-            }
-        }
-    }
-    Ok(())
 }

@@ -28,11 +28,12 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     if args.list_devices {
         return devices::run(&devices::Args::default());
     }
-    let call = Call::new(&args.call)?;
+    let mut call = Call::new(&args.call)?;
     let (device, mut model) = args.call.program.load(&call.module, 1)?;
     let inputs = call.upload(&device)?;
 
-    say!("EXEC @{}", call.function.name())?;
+    // If nobody reads this, there may still be files to write.
+    let _ = say!("EXEC @{}", call.function.name());
     let results = model.call(call.function.name(), &inputs)?;
     results.wait()?;
     if call.uses_results() {
