@@ -50,7 +50,8 @@ unsafe impl backend::Channel for NcclChannel {
 
 impl NcclChannel {
     fn run(&self, batch: &[CollectiveCall], native: &NativeCall<'_>) -> Result<()> {
-        let (memset, stream) = (self.context.api().cuMemsetD8Async, native.stream());
+        let memset = self.context.api().cuMemsetD8Async;
+        let stream = native.stream();
         for CollectiveCall { op, recv, .. } in batch {
             if matches!(op, CollectiveOp::SendRecv { from: None, .. }) && recv.len > 0 {
                 // SAFETY: a native operation's operands are valid for work on its stream.

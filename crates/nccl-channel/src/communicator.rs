@@ -10,7 +10,7 @@ use nccl_sys::{Api, NCCL_SPLIT_NOCOLOR, ncclComm_t};
 
 use crate::UniqueId;
 use crate::nccl::{Group, call};
-use crate::watchdog::Watchdog;
+use crate::watchdog::{InContext, Watchdog};
 
 /// It is in NCCL's blocking mode: the other starts a thread for every group of calls.
 pub(crate) struct Communicator {
@@ -18,6 +18,7 @@ pub(crate) struct Communicator {
     pub(crate) watchdog: Watchdog,
     pub(crate) rank: u32,
     pub(crate) count: u32,
+    in_context: InContext,
     /// NCCL allows one thread at a time.
     turn: Mutex<()>,
 }
@@ -26,15 +27,17 @@ impl Communicator {
     /// Joins the other ranks, on the device of the current CUDA context.
     pub(crate) fn join(
         api: &'static Api,
+        in_context: InContext,
         id: &UniqueId,
         rank: u32,
         count: u32,
         timeout: Duration,
     ) -> Result<Self> {
         ensure!(rank < count, OutOfRange, "there is no rank {rank} in a channel of {count}");
-        let (c_rank, c_count) = (to_int("rank", rank)?, to_int("count", count)?);
-        let watchdog = Watchdog::spawn(api, timeout)?;
-        let this = Self { api, watchdog, rank, count, turn: Mutex::new(()) };
+        let c_rank = to_int("rank", rank)?;
+        let c_count = to_int("count", count)?;
+        let watchdog = Watchdog::spawn(api, in_context.clone(), timeout)?;
+        let this = Self { api, watchdog, rank, count, in_context, turn: Mutex::new(()) };
         let mut raw = ptr::null_mut();
         let raw = &raw mut raw;
         // SAFETY: `raw` outlives the group. Inside a group NCCL sets it at once and waits only at
@@ -53,7 +56,8 @@ impl Communicator {
     pub(crate) fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Self>> {
         let api = self.api;
         let c_color = color.map_or(Ok(NCCL_SPLIT_NOCOLOR), |color| to_int("colour", color))?;
-        let watchdog = Watchdog::spawn(api, self.watchdog.timeout())?;
+        let in_context = self.in_context.clone();
+        let watchdog = Watchdog::spawn(api, in_context.clone(), self.watchdog.timeout())?;
         let mut child = ptr::null_mut();
         // SAFETY: `child` outlives the group. With no configuration, it inherits the parent's.
         let result = self.group(|parent| unsafe {
@@ -72,7 +76,7 @@ impl Communicator {
             call!(api.ncclCommCount(child, &mut count))?;
         }
         let (rank, count) = (rank.cast_unsigned(), count.cast_unsigned());
-        Ok(Some(Self { api, watchdog, rank, count, turn: Mutex::new(()) }))
+        Ok(Some(Self { api, watchdog, rank, count, in_context, turn: Mutex::new(()) }))
     }
 
     /// Makes `calls` in one NCCL group, under the watchdog: the end of a group waits for the other

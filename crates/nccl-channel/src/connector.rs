@@ -6,9 +6,11 @@ use std::{env, panic, thread};
 
 use cuda_hal::Context;
 use hal_core::{Channel, Device, Result, backend, ensure};
+use nccl_sys::Version;
 
 use crate::channel::NcclChannel;
 use crate::communicator::Communicator;
+use crate::watchdog::InContext;
 use crate::{Job, UniqueId, nccl, rendezvous};
 
 /// Makes channels. Each method returns once every rank has arrived.
@@ -57,6 +59,11 @@ impl Connector {
     }
 
     /// Connects the processes of this [`Job`], one rank each.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Job::from_env`] and [`join`](Self::join). `Unavailable` if rank 0 cannot listen on the
+    /// job's port, and `InvalidArgument` if the job spans hosts and nothing says which has rank 0.
     pub fn connect(&self, device: &Device) -> Result<Channel> {
         let job = Job::from_env()?;
         // These fail the same way on every rank, so find out before waiting for the others.
@@ -76,11 +83,34 @@ impl Connector {
     }
 
     /// Joins as `rank` of `count`, with an `id` that the ranks exchanged themselves.
+    ///
+    /// ```no_run
+    /// # fn broadcast(_: &mut [u8]) {}
+    /// # let (rank, count) = (0, 2);
+    /// use nccl_channel::{Connector, UniqueId};
+    ///
+    /// let mut id = if rank == 0 { *UniqueId::generate()?.as_bytes() } else { [0; UniqueId::LEN] };
+    /// broadcast(&mut id); // by your own means
+    /// let device = cuda_hal::open(&format!("cuda://{rank}"))?;
+    /// let channel = Connector::new().join(&device, &UniqueId::from_bytes(id), rank, count)?;
+    /// # Ok::<(), hal_core::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - `InvalidArgument` if the device is not a CUDA one or the id is all zeros, and `OutOfRange`
+    ///   unless `rank` is below `count`.
+    /// - Those of [`UniqueId::generate`], if NCCL cannot be loaded.
+    /// - `DeadlineExceeded` if a rank never arrives.
+    /// - `FailedPrecondition` if NCCL refuses the set-up, as it does for two ranks on one GPU.
     pub fn join(&self, device: &Device, id: &UniqueId, rank: u32, count: u32) -> Result<Channel> {
         ensure!(*id.as_bytes() != [0; _], InvalidArgument, "the channel's id is all zeros");
-        let join = || Communicator::join(nccl::api()?, id, rank, count, self.connect_timeout);
         let context = Context::of(device)?.clone();
-        let communicator = context.with(join)?;
+        let api = nccl::api()?;
+        let communicator = context.with(|| {
+            let in_context = in_context(context.clone());
+            Communicator::join(api, in_context, id, rank, count, self.connect_timeout)
+        })?;
         communicator.watchdog.set_timeout(self.progress_timeout);
         Ok(backend::new_channel(device, Arc::new(NcclChannel { communicator, context })))
     }
@@ -89,10 +119,16 @@ impl Connector {
     ///
     /// Use each channel from a thread of its own: the first collective of each kind waits on the
     /// host for the other ranks.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` for several GPUs with an NCCL before 2.23, and those of [`join`](Self::join).
     pub fn connect_all(&self, devices: &[Device]) -> Result<Vec<Channel>> {
         // One rank that failed at once would leave the others to wait out the timeout.
         devices.iter().try_for_each(|device| Context::of(device).map(drop))?;
-        let (id, count) = (&UniqueId::generate()?, devices.len().try_into().unwrap_or(u32::MAX));
+        let count = devices.len().try_into().unwrap_or(u32::MAX);
+        check_ranks_in_one_process(nccl::api()?.version(), count)?;
+        let id = &UniqueId::generate()?;
         thread::scope(|scope| {
             let spawn = |(rank, device)| {
                 thread::Builder::new()
@@ -104,5 +140,40 @@ impl Connector {
             };
             ranks.into_iter().map(|rank| join(rank?)).collect()
         })
+    }
+}
+
+fn in_context(context: Context) -> InContext {
+    Arc::new(move |work| {
+        let entered = context.with(|| {
+            work();
+            Ok(())
+        });
+        // The communicator needs its watchdog even if the context is dead.
+        entered.unwrap_or_else(|_| work());
+    })
+}
+
+/// Within a process, an older NCCL writes straight into a peer's buffer, which pools do not allow.
+fn check_ranks_in_one_process(version: Version, count: u32) -> Result<()> {
+    const NEEDED: Version = Version::new(2, 23, 0);
+    ensure!(
+        count <= 1 || version >= NEEDED,
+        Unsupported,
+        "several ranks in one process need NCCL {NEEDED}, not {version}: give each a process"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn several_ranks_in_one_process_need_nccl_2_23() {
+        check_ranks_in_one_process(Version::new(2, 22, 3), 1).unwrap();
+        check_ranks_in_one_process(Version::new(2, 23, 4), 8).unwrap();
+        let error = check_ranks_in_one_process(Version::new(2, 22, 3), 2).unwrap_err();
+        assert!(error.to_string().contains("need NCCL 2.23"), "{error}");
     }
 }

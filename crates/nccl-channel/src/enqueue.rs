@@ -22,7 +22,8 @@ const BYTES: ncclDataType_t = ncclDataType_t::ncclUint8;
 ///
 /// # Safety
 ///
-/// The calls' extents are valid on `stream` until that work ends, and its context is current.
+/// - The calls' extents are valid on `stream` until that work ends.
+/// - The stream's context is current.
 pub(crate) unsafe fn enqueue(
     communicator: &Communicator,
     batch: &[CollectiveCall],
@@ -61,8 +62,9 @@ unsafe fn enqueue_one(
                 call!(api.ncclAllGather(send, recv, sent, BYTES, raw, stream))
             }
             CollectiveOp::AllReduce { reduction, element } => {
-                let (n, ty, op) =
-                    (sent / element.size(), data_type(element)?, red_op(reduction, count)?);
+                let n = sent / element.size();
+                let ty = data_type(element)?;
+                let op = red_op(reduction, count)?;
                 call!(api.ncclAllReduce(send, recv, n, ty, op, raw, stream))
             }
             CollectiveOp::Broadcast { root } => {
@@ -77,19 +79,22 @@ unsafe fn enqueue_one(
                 ))
             }
             CollectiveOp::Reduce { reduction, element, root } => {
-                let (n, ty, op) =
-                    (sent / element.size(), data_type(element)?, red_op(reduction, count)?);
+                let n = sent / element.size();
+                let ty = data_type(element)?;
+                let op = red_op(reduction, count)?;
                 call!(api.ncclReduce(send, recv, n, ty, op, root.cast_signed(), raw, stream))
             }
             CollectiveOp::ReduceScatter { reduction, element } => {
-                let (n, ty, op) =
-                    (received / element.size(), data_type(element)?, red_op(reduction, count)?);
+                let n = received / element.size();
+                let ty = data_type(element)?;
+                let op = red_op(reduction, count)?;
                 call!(api.ncclReduceScatter(send, recv, n, ty, op, raw, stream))
             }
             // NCCL has its own only since 2.28, and makes it of the same sends and receives.
             CollectiveOp::AllToAll => (0..count).try_for_each(|peer| {
                 let part = sent / count as usize;
-                let (at, peer) = (peer as usize * part, peer.cast_signed());
+                let at = peer as usize * part;
+                let peer = peer.cast_signed();
                 call!(api.ncclSend(send.wrapping_byte_add(at), part, BYTES, peer, raw, stream))?;
                 call!(api.ncclRecv(recv.wrapping_byte_add(at), part, BYTES, peer, raw, stream))
             }),

@@ -10,6 +10,7 @@ use crate::nccl::{self, call};
 
 /// Names one channel that is about to be made. One rank generates it, and all
 /// [join](crate::Connector::join) with it, once.
+#[doc(alias = "ncclUniqueId")]
 #[derive(Clone, PartialEq, Eq)]
 pub struct UniqueId([u8; Self::LEN]);
 
@@ -18,8 +19,14 @@ impl UniqueId {
     pub const LEN: usize = nccl_sys::NCCL_UNIQUE_ID_BYTES as usize;
 
     /// A new id. This process listens for the ranks, so it must live until all have joined.
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable` if NCCL is not installed or finds no network, and `Incompatible` if it is older
+    /// than 2.22.
     pub fn generate() -> Result<Self> {
-        let (api, mut raw) = (nccl::api()?, ncclUniqueId::default());
+        let api = nccl::api()?;
+        let mut raw = ncclUniqueId::default();
         // SAFETY: the pointer is to a local.
         unsafe { call!(api.ncclGetUniqueId(&mut raw)) }?;
         Ok(Self(raw.internal.map(|byte| byte.to_ne_bytes()[0])))

@@ -1,6 +1,7 @@
 //! Reading a process's place in its job from the variables that the launcher set.
 
 use std::net::IpAddr;
+use std::num::NonZero;
 use std::str::FromStr;
 
 use hal_core::{Result, ensure, error};
@@ -99,6 +100,11 @@ type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 impl Job {
     /// Reads what `torchrun`, `mpirun` or `srun` set. Without a launcher, this is rank 0 of 1.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if a variable is no number or lacks its companions, and `OutOfRange` if the
+    /// rank is not below the count. The message names the variable.
     pub fn from_env() -> Result<Self> {
         Self::from_variables(&|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
     }
@@ -113,20 +119,26 @@ impl Job {
         self.count
     }
 
-    /// This process's number among those on its host.
+    /// This process's number among those on its host. Where no variable says, it is the rank.
     pub fn local_rank(&self) -> u32 {
         self.local_rank
     }
 
     /// The URI of this process's GPU: the local rank, modulo the GPUs that the process can see.
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable` if there is no CUDA driver or no GPU.
     pub fn device_uri(&self) -> Result<String> {
         let visible = cuda_hal::driver().devices()?.len().max(1);
         Ok(format!("cuda://{}", self.local_rank as usize % visible))
     }
 
     pub(crate) fn from_variables(get: Variables) -> Result<Self> {
-        let Some(launcher) = LAUNCHERS.iter().find(|launcher| get(launcher.marker).is_some())
-        else {
+        let present: Vec<_> = LAUNCHERS.iter().filter(|it| get(it.marker).is_some()).collect();
+        // A batch script often exports WORLD_SIZE alone, and leaves the ranks to srun.
+        let complete = present.iter().find(|launcher| get(launcher.rank).is_some());
+        let Some(launcher) = complete.or(present.first()) else {
             return Ok(Self {
                 rank: 0,
                 count: 1,
@@ -141,7 +153,8 @@ impl Job {
                 || error!(InvalidArgument, "{} is set but {name} is not", launcher.marker);
             number::<u32>(get, name)?.ok_or_else(missing)
         };
-        let (rank, count) = (required(launcher.rank)?, required(launcher.count)?);
+        let rank = required(launcher.rank)?;
+        let count = required(launcher.count)?;
         ensure!(count <= MAX_RANKS, OutOfRange, "{}={count} is over {MAX_RANKS}", launcher.count);
         ensure!(
             rank < count,
@@ -151,15 +164,26 @@ impl Job {
             launcher.count
         );
 
+        // Ranks that were numbered by hand fill the hosts in order, unless a launcher knows better.
+        let names = present.iter().skip_while(|it| it.marker != launcher.marker);
+        let name = names.map(|it| it.local_rank).find(|name| get(name).is_some());
+        let local_rank = match (name, &launcher.hosts) {
+            (Some(name), _) => required(name)?,
+            (None, Hosts::LocalCount(name)) => {
+                number::<NonZero<u32>>(get, name)?.map_or(rank, |here| rank % here)
+            }
+            (None, Hosts::List(_)) => rank,
+        };
+
         let token = fnv1a(launcher.identity.iter().filter_map(|name| get(name)));
         // Below the ports that Linux and Kubernetes hand out. MASTER_PORT itself is torchrun's.
         let own_port = 20_000 + (token % 10_000) as u16;
         Ok(Self {
             rank,
             count,
-            local_rank: required(launcher.local_rank)?,
+            local_rank,
             root: launcher.root(get, count)?,
-            port: number(get, "HAL_CHANNEL_PORT")?.map_or(own_port, std::num::NonZero::get),
+            port: number(get, "HAL_CHANNEL_PORT")?.map_or(own_port, NonZero::get),
             token,
         })
     }
@@ -266,6 +290,14 @@ pub(crate) mod tests {
     fn the_innermost_launcher_counts() {
         assert_eq!(place(&format!("{SRUN} {OPEN_MPI} {TORCHRUN}")), place(TORCHRUN));
         assert_eq!(place(&format!("{SRUN} {OPEN_MPI}")), place(OPEN_MPI));
+    }
+
+    #[test]
+    fn variables_exported_by_hand_fit_in_with_a_launchers() {
+        assert_eq!(place(&format!("{SRUN} WORLD_SIZE=16")), place(SRUN));
+        assert_eq!(place(&format!("{SRUN} WORLD_SIZE=16 RANK=9 MASTER_ADDR=gpu03")), place(SRUN));
+        assert_eq!(place("RANK=5 WORLD_SIZE=8 MASTER_ADDR=a"), (5, 8, 5, Root::Host("a".into())));
+        assert_eq!(place("RANK=5 WORLD_SIZE=8 LOCAL_WORLD_SIZE=4").2, 1);
     }
 
     #[test]

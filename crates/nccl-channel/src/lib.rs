@@ -46,6 +46,11 @@ pub use job::Job;
 /// Connects the processes of this [`Job`], one rank each, with the [`Connector`]'s defaults.
 ///
 /// A process that no launcher started gets a channel of one rank.
+///
+/// # Errors
+///
+/// Those of [`Connector::connect`].
+#[doc(alias = "ncclCommInitRank", alias = "communicator")]
 pub fn connect(device: &Device) -> Result<Channel> {
     Connector::new().connect(device)
 }

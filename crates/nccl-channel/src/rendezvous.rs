@@ -14,7 +14,7 @@ use crate::job::Root;
 use crate::{Job, UniqueId};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
-/// How long one connection may stall before the next is tried.
+/// How long a connection may take to open, or to send its request, before the next is tried.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Starts every message in both directions, so that strangers and other jobs are told apart.
@@ -48,10 +48,13 @@ pub(crate) fn serve(job: &Job, id: &UniqueId, timeout: Duration) -> Result<()> {
 
 /// On any other rank: asks rank 0 for the id until it answers.
 pub(crate) fn fetch(job: &Job, timeout: Duration) -> Result<UniqueId> {
-    let (host, port) = (root_host(job)?, job.port);
+    let host = root_host(job)?;
+    let port = job.port;
     let started = Instant::now();
     loop {
-        match connect(host, port).and_then(|stream| ask(stream, job)) {
+        // Rank 0 may be held up by strangers, and counts a request even if we have left by then.
+        let patience = timeout.saturating_sub(started.elapsed()).max(RETRY_INTERVAL);
+        match connect(host, port).and_then(|stream| ask(stream, job, patience)) {
             Ok(id) => return Ok(id),
             Err(cause) => ensure!(
                 started.elapsed() < timeout,
@@ -110,12 +113,14 @@ fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
 /// Answers one request, and returns the rank that made it.
 fn answer(mut stream: TcpStream, job: &Job, id: &UniqueId) -> io::Result<u32> {
     stream.set_nonblocking(false)?;
+    stream.set_read_timeout(Some(PATIENCE))?;
     let rank = u32::from_le_bytes(receive(&mut stream, job)?);
     send(&mut stream, job, id.as_bytes())?;
     Ok(rank)
 }
 
-fn ask(mut stream: TcpStream, job: &Job) -> io::Result<UniqueId> {
+fn ask(mut stream: TcpStream, job: &Job, patience: Duration) -> io::Result<UniqueId> {
+    stream.set_read_timeout(Some(patience))?;
     send(&mut stream, job, &job.rank().to_le_bytes())?;
     receive(&mut stream, job).map(UniqueId::from_bytes)
 }
@@ -125,8 +130,8 @@ fn send(stream: &mut TcpStream, job: &Job, payload: &[u8]) -> io::Result<()> {
 }
 
 fn receive<const N: usize>(stream: &mut TcpStream, job: &Job) -> io::Result<[u8; N]> {
-    stream.set_read_timeout(Some(PATIENCE))?;
-    let (mut theirs, mut payload) = (Greeting::default(), [0; N]);
+    let mut theirs = Greeting::default();
+    let mut payload = [0; N];
     stream.read_exact(theirs.as_flattened_mut())?;
     if theirs != greeting(job) {
         return Err(io::Error::other("something else answers on that port"));
@@ -188,6 +193,20 @@ mod tests {
         thread::scope(|scope| {
             scope.spawn(|| serve(&ranks[0], &id(1), LONG).unwrap());
             assert!(fetch(&stranger, SHORT).is_err());
+            assert_eq!(fetch(&ranks[1], LONG).unwrap(), id(1));
+        });
+    }
+
+    #[test]
+    fn a_rank_waits_out_silent_connections_that_came_before_it() {
+        let ranks = ranks(2);
+        thread::scope(|scope| {
+            scope.spawn(|| serve(&ranks[0], &id(1), LONG).unwrap());
+            let attempt = |_| {
+                thread::sleep(RETRY_INTERVAL);
+                connect("127.0.0.1", ranks[0].port).ok()
+            };
+            let _silent: Vec<_> = (0..1000).filter_map(attempt).take(2).collect();
             assert_eq!(fetch(&ranks[1], LONG).unwrap(), id(1));
         });
     }

@@ -7,6 +7,8 @@
 //! the communicator has no users left.
 //!
 //! Until then it makes no CUDA call, since one could block behind the very kernel that is stuck.
+//! It enters the communicator's context as it starts: NCCL's teardown goes back to the thread's
+//! device, and for a thread without a context that makes one on GPU 0.
 
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -22,6 +24,10 @@ use crate::nccl::{self, Group, call};
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a drop waits for the teardown, which may itself be waiting for other ranks.
 const TEARDOWN_GRACE: Duration = Duration::from_secs(5);
+
+/// Calls its argument once, with the communicator's CUDA context current if that is still possible.
+/// It keeps the context alive.
+pub(crate) type InContext = Arc<dyn Fn(&dyn Fn()) + Send + Sync>;
 
 /// Owns an NCCL communicator, which stays valid until this is dropped, even after a failure.
 pub(crate) struct Watchdog {
@@ -46,7 +52,11 @@ struct Shared {
 impl Watchdog {
     /// Starts a watchdog that fails once operations have been under way for `timeout` with none
     /// ending.
-    pub(crate) fn spawn(api: &'static Api, timeout: Duration) -> Result<Self> {
+    pub(crate) fn spawn(
+        api: &'static Api,
+        in_context: InContext,
+        timeout: Duration,
+    ) -> Result<Self> {
         let shared = Arc::new(Shared {
             api,
             timeout: Mutex::new(timeout),
@@ -59,14 +69,17 @@ impl Watchdog {
         let (running, ended) = mpsc::channel();
         let watched = shared.clone();
         thread::Builder::new().name("nccl-watchdog".into()).spawn(move || {
-            watched.run(&closed);
+            in_context(&|| watched.run(&closed));
+            drop(in_context);
             drop(running);
         })?;
         Ok(Self { shared, close: Some(close), ended: Mutex::new(ended) })
     }
 
     /// # Safety
-    /// `raw` is null, or a live communicator that nothing else will abort or destroy.
+    ///
+    /// - `raw` is null or a live communicator.
+    /// - Nothing else will abort or destroy it.
     pub(crate) unsafe fn adopt(&self, raw: ncclComm_t) {
         self.shared.raw.store(raw, Ordering::Release);
     }
@@ -135,7 +148,8 @@ impl Shared {
 
     /// Returns when the owner is dropped, or with the first failure.
     fn watch(&self, closed: &Receiver<()>) -> Result<()> {
-        let (mut last_ended, mut last_progress) = (0, Instant::now());
+        let mut last_ended = 0;
+        let mut last_progress = Instant::now();
         while closed.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
             if self.raw().is_null() {
                 continue;
@@ -143,7 +157,8 @@ impl Shared {
             self.poll()?;
             let ended = self.ended.load(Ordering::Relaxed);
             if ended != last_ended || ended == self.begun.load(Ordering::Relaxed) {
-                (last_ended, last_progress) = (ended, Instant::now());
+                last_ended = ended;
+                last_progress = Instant::now();
             }
             // The operation may have begun up to one interval after we last looked.
             let timeout = *self.timeout();
@@ -159,7 +174,8 @@ impl Shared {
 
     fn poll(&self) -> Result<()> {
         self.status()?;
-        let (api, mut code) = (self.api, ncclResult_t::ncclSuccess);
+        let api = self.api;
+        let mut code = ncclResult_t::ncclSuccess;
         // SAFETY: only this thread frees the communicator, and any thread may ask this.
         unsafe { call!(api.ncclCommGetAsyncError(self.raw(), &mut code)) }?;
         nccl::check(api, "collective", code)

@@ -242,7 +242,7 @@ impl Recorder {
     /// A command buffer's collectives always start in program order, so every rank must record
     /// them in the same order. Neighbouring sends and receives on one channel that do not depend on
     /// each other progress together, up to 2,048 of them, so a ring cannot deadlock.
-    /// Submissions that use one channel must be ordered, alike on every rank.
+    /// Submissions that use any of a device's channels must be ordered, alike on every rank.
     pub fn collective(&mut self, channel: &Channel, collective: Collective<'_>) -> Result<()> {
         self.record(collective.name(), |rec| {
             rec.device.check_owns("the channel", channel.device())?;

@@ -2,9 +2,9 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_char, c_void};
-use std::sync::LazyLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, LazyLock};
 use std::thread;
 
 use nccl_sys::{ncclResult_t, ncclUniqueId};
@@ -25,6 +25,7 @@ struct Fake {
 
 thread_local! {
     static OPEN_GROUPS: Cell<u32> = const { Cell::new(0) };
+    static IS_IN_CONTEXT: Cell<bool> = const { Cell::new(false) };
     static AT_GROUP_END: RefCell<Option<Box<dyn FnOnce() -> ncclResult_t>>> = RefCell::default();
     static LAST_MADE: Cell<Option<&'static Fake>> = const { Cell::new(None) };
 }
@@ -76,6 +77,7 @@ extern "C" fn abort(fake: &'static Fake) -> ncclResult_t {
 }
 
 extern "C" fn destroy(fake: &Fake) -> ncclResult_t {
+    assert!(IS_IN_CONTEXT.get(), "this would make a context on GPU 0");
     assert!(!fake.freed.swap(true, SeqCst), "freed twice");
     OK
 }
@@ -108,8 +110,16 @@ static API: LazyLock<Api> = LazyLock::new(|| {
     unsafe { Api::resolve(lookup) }.unwrap()
 });
 
+fn in_context() -> InContext {
+    Arc::new(|work| {
+        IS_IN_CONTEXT.set(true);
+        work();
+    })
+}
+
 fn join(rank: u32, timeout: Duration) -> (Result<Communicator>, &'static Fake) {
-    let result = Communicator::join(&API, &UniqueId::from_bytes([1; _]), rank, 2, timeout);
+    let result =
+        Communicator::join(&API, in_context(), &UniqueId::from_bytes([1; _]), rank, 2, timeout);
     (result, LAST_MADE.take().unwrap())
 }
 
@@ -180,7 +190,7 @@ fn a_refused_call_closes_its_group_and_leaves_the_communicator_usable() {
 fn numbers_that_nccl_would_misread_are_refused() {
     let id = UniqueId::from_bytes([1; _]);
     for (rank, count) in [(0, 0), (2, 2), (0, u32::MAX)] {
-        let error = Communicator::join(&API, &id, rank, count, SHORT).err().unwrap();
+        let error = Communicator::join(&API, in_context(), &id, rank, count, SHORT).err().unwrap();
         assert_eq!(error.kind(), ErrorKind::OutOfRange);
     }
     // As an `int`, this colour would mean none.
