@@ -22,6 +22,10 @@ use crate::memory::{Transfers, pointer};
 /// `info` is a name, or a [`KernelInfo`] with parameters for dispatches to be checked against. The
 /// workgroup size defaults to one. An error or a panic fails the submission as
 /// [`Aborted`](ErrorKind::Aborted). See the [crate's example](crate).
+///
+/// # Errors
+///
+/// Those of [`executable`].
 pub fn kernel(
     device: &Device,
     info: impl Into<KernelInfo>,
@@ -44,6 +48,10 @@ pub fn kernel(
 /// assert_eq!(executable.kernel("ones")?.info().name, "ones");
 /// # Ok(()) }
 /// ```
+///
+/// # Errors
+///
+/// `InvalidArgument` if `device` is not of this crate.
 pub fn executable(
     device: &Device,
     functions: impl IntoIterator<Item = Function>,
@@ -57,10 +65,31 @@ pub fn executable(
 ///
 /// It runs as a single workgroup whose arguments are `operands`, and fails as a [`kernel`] does.
 ///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// let device = cpu_hal::open("cpu")?;
+/// let words = device.upload(&[1u32, 2])?;
+/// let mut rec = device.record();
+/// let swap = |call: &cpu_hal::Workgroup<'_>| {
+///     let words = call.buffer::<u32>(0)?;
+///     words[0].swap(&words[1]);
+///     Ok(())
+/// };
+/// // SAFETY: it writes its one operand, which nothing else uses.
+/// unsafe { cpu_hal::record_native(&mut rec, "swap", &[words.write()], swap)? };
+/// device.queue(0).submit(&rec.finish()?).send()?.wait()?;
+/// assert_eq!(words.download::<u32>()?, [2, 1]);
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// `InvalidArgument` if an operand is of another device or recorder.
+///
 /// # Safety
 ///
-/// `body` writes no operand that is declared [`read`](hal_core::Buffer::read), and no work on
-/// another queue races with it.
+/// - `body` writes no operand that is declared [`read`](hal_core::Buffer::read).
+/// - No work on another queue races with it.
 pub unsafe fn record_native(
     recorder: &mut Recorder,
     name: &str,
@@ -101,6 +130,25 @@ impl fmt::Debug for Function {
 ///
 /// Workgroups run at the same time and all see whole buffers. Whoever
 /// [dispatches](Recorder::dispatch) the kernel promises that they do not race.
+///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// use std::sync::atomic::Ordering::Relaxed;
+///
+/// let device = cpu_hal::open("cpu")?;
+/// let sum = cpu_hal::kernel(&device, "sum", |group| {
+///     let item = group.buffer::<u32>(0)?[group.index()].get();
+///     group.atomics(1)?[0].fetch_add(item, Relaxed);
+///     Ok(())
+/// })?;
+/// let items = device.upload(&[1u32, 2, 3])?;
+/// let total = device.upload(&[0u32])?;
+/// // SAFETY: the items are only read, and the total is updated atomically.
+/// unsafe { device.queue(0).dispatch(&sum, 3, hal_core::args![items.read(), total]) }.send()?;
+/// assert_eq!(total.download::<u32>()?, [6]);
+/// # Ok(()) }
+/// ```
+#[doc(alias = "block")]
 #[derive(Debug)]
 pub struct Workgroup<'a> {
     id: [u32; 3],
@@ -113,38 +161,53 @@ pub struct Workgroup<'a> {
 
 impl Workgroup<'_> {
     /// Its position along each axis of the grid.
+    #[doc(alias = "blockIdx")]
     pub fn id(&self) -> [u32; 3] {
         self.id
     }
 
     /// Its position among all workgroups, with x varying fastest.
     pub fn index(&self) -> usize {
-        let ([x, y, z], [width, height, _]) = (self.id.map(u64::from), self.grid.map(u64::from));
+        let [x, y, z] = self.id.map(u64::from);
+        let [width, height, _] = self.grid.map(u64::from);
         (x + width * (y + height * z)) as usize
     }
 
     /// How many workgroups there are along each axis.
+    #[doc(alias = "gridDim")]
     pub fn grid(&self) -> [u32; 3] {
         self.grid
     }
 
     /// The kernel's workgroup size: how many GPU threads this one call stands for.
+    #[doc(alias = "blockDim")]
     pub fn size(&self) -> [u32; 3] {
         self.size
     }
 
-    /// Argument `index`, which must be a value of `T`'s size.
+    /// The value that is argument `index`.
+    ///
+    /// # Errors
+    ///
+    /// `OutOfRange` if there is no such argument, and `InvalidArgument` unless it is a value of `T`'s
+    /// size.
     pub fn value<T: Pod>(&self, index: usize) -> Result<T> {
         let Argument::Value(bytes) = self.argument(index)? else {
             return Err(error!(InvalidArgument, "argument {index} is a buffer, not a value"));
         };
         bytemuck::try_pod_read_unaligned(bytes).map_err(|_| {
-            let (len, name) = (bytes.len(), type_name::<T>());
+            let len = bytes.len();
+            let name = type_name::<T>();
             error!(InvalidArgument, "argument {index} has {len} bytes, which is not one `{name}`")
         })
     }
 
-    /// Argument `index`, which must be a buffer aligned for `T`, as all the whole `T`s it holds.
+    /// The buffer that is argument `index`, as all the whole `T`s that it holds.
+    ///
+    /// # Errors
+    ///
+    /// `OutOfRange` if there is no such argument, and `InvalidArgument` unless it is a buffer aligned
+    /// for `T`.
     pub fn buffer<T: Pod>(&self, index: usize) -> Result<&[Cell<T>]> {
         let Argument::Buffer(extent) = self.argument(index)? else {
             return Err(error!(InvalidArgument, "argument {index} is a value, not a buffer"));
@@ -155,6 +218,10 @@ impl Workgroup<'_> {
     }
 
     /// Argument `index` as words that all workgroups may update at once.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`buffer`](Self::buffer).
     pub fn atomics(&self, index: usize) -> Result<&[AtomicU32]> {
         let cells = self.buffer::<u32>(index)?;
         // SAFETY: the two have one size, and the alignment of 4 that `buffer` has checked.
@@ -162,6 +229,10 @@ impl Workgroup<'_> {
     }
 
     /// The kernel's [shared memory](Kernel::with_shared_memory), which starts unspecified.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if it is not aligned for `T`.
     pub fn shared<T: Pod>(&self) -> Result<&[Cell<T>]> {
         // SAFETY: no other workgroup has these bytes while this one runs.
         unsafe { cells(self.shared.cast(), self.shared.len()) }
@@ -178,7 +249,8 @@ impl Workgroup<'_> {
 ///
 /// For `'a`, the bytes are initialized and writable, and no access through the cells races.
 unsafe fn cells<'a, T: Pod>(start: *mut u8, len: usize) -> Result<&'a [Cell<T>]> {
-    let (start, count) = (start.cast::<Cell<T>>(), len.checked_div(size_of::<T>()).unwrap_or(0));
+    let start = start.cast::<Cell<T>>();
+    let count = len.checked_div(size_of::<T>()).unwrap_or(0);
     if count == 0 {
         return Ok(&[]);
     }

@@ -55,6 +55,16 @@ pub fn driver() -> Driver {
 ///
 /// Besides the options of [`Driver::open`], `threads` (1 to 1,024; by default one per processor) is
 /// how many threads share a dispatch: `cpu?threads=4`.
+///
+/// ```
+/// let device = cpu_hal::open("cpu?threads=2")?;
+/// assert_eq!(device.info().compute_units, 2);
+/// # Ok::<(), hal_core::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// Those of [`Driver::open`].
 pub fn open(uri: &str) -> Result<Device> {
     driver().open(uri)
 }

@@ -34,6 +34,9 @@
 //!
 //! To write a backend, see [`backend`]. To see where the time goes, see [`trace`].
 
+// Marks the items that need a feature or a system.
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 pub mod backend;
 #[cfg(feature = "dlpack")]
 pub mod dlpack;

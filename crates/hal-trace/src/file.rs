@@ -59,7 +59,8 @@ impl TraceFile {
     }
 
     fn event(&mut self, event: impl fmt::Display) {
-        self.attempt(|out| write!(out, ",\n{event}"));
+        // One write, so that the buffer is emptied only between events.
+        self.attempt(|out| out.write_all(format!(",\n{event}").as_bytes()));
     }
 
     fn attempt(&mut self, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) {
@@ -131,5 +132,26 @@ struct Microseconds(u64);
 impl fmt::Display for Microseconds {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{:03}", self.0 / 1000, self.0 % 1000)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hal_core::trace::Activity;
+
+    use super::*;
+    use crate::collector::Track;
+
+    #[test]
+    fn a_file_that_is_never_finished_ends_between_events() {
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        let mut file = TraceFile::create(&path).unwrap();
+        let lane = Lane { track: Track::Host(Activity::Wait), index: 0 };
+        for time in 0..1000 {
+            file.begin(lane, time, None);
+            file.end(lane, time);
+        }
+        let written = std::fs::read_to_string(&path).unwrap() + "]";
+        assert!(serde_json::from_str::<Vec<Value>>(&written).unwrap().len() > 1000);
     }
 }

@@ -18,6 +18,13 @@
 //! A thread that causes an event only appends it to a list. Another thread formats and writes, so
 //! a slow disk or profiler never holds up a submission; what it falls too far behind on is
 //! [counted](Report::lost).
+//!
+//! # Features
+//!
+//! | feature | adds | needs to build |
+//! |---|---|---|
+//! | `nvtx` | the output of [`Options::nvtx`] | a C compiler and libclang |
+//! | `tracy` | the output of [`Options::tracy`] | a C++ compiler |
 
 mod collector;
 mod file;
@@ -30,6 +37,7 @@ mod report;
 mod tracy;
 mod writer;
 
+use std::io::{self, Write};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::{env, fmt};
@@ -79,6 +87,15 @@ impl Trace {
     /// Starts what the variable `HAL_TRACE` asks for, or nothing if it is not set.
     ///
     /// Its value is [parsed](Options#impl-FromStr-for-Options) like `run.json,profile`.
+    ///
+    /// ```
+    /// let _trace = hal_trace::Trace::from_env()?; // finished when it is dropped
+    /// # Ok::<(), hal_core::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the value cannot be parsed, and those of [`Options::start`].
     pub fn from_env() -> Result<Self> {
         let options = match env::var("HAL_TRACE") {
             Ok(text) => text.parse(),
@@ -105,7 +122,11 @@ impl Trace {
         Ok(Self(Some(Running { installed, collector, writer })))
     }
 
-    /// Stops tracing and completes the outputs. It fails if the file could not be written.
+    /// Stops tracing and completes the outputs. See the [crate's example](crate).
+    ///
+    /// # Errors
+    ///
+    /// That of the first write to the file that failed. The traced work is not disturbed by it.
     pub fn finish(mut self) -> Result<Report> {
         self.stop()
     }
@@ -123,10 +144,11 @@ impl Trace {
 
 impl Drop for Trace {
     fn drop(&mut self) {
-        match self.stop() {
-            Ok(report) => eprint!("{report}"),
-            Err(error) => eprintln!("hal-trace: {error}"),
-        }
+        // Unlike `eprint!`, this does not panic if standard error is a closed pipe.
+        let _ = match self.stop() {
+            Ok(report) => write!(io::stderr(), "{report}"),
+            Err(error) => writeln!(io::stderr(), "hal-trace: {error}"),
+        };
     }
 }
 

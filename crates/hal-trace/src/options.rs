@@ -8,6 +8,19 @@ use hal_core::{Error, Result, ensure, error};
 use crate::{Level, Trace};
 
 /// Where a [`Trace`] goes, and how fine it is. The outputs combine freely.
+///
+/// ```
+/// use hal_trace::{Level, Options};
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("run.json");
+/// let trace = Options::new().file(&path).level(Level::CommandBuffers).start()?;
+/// let device = cpu_hal::open("cpu")?;
+/// device.queue(0).fill(&device.allocate(64)?, 7u32).send()?.wait()?;
+/// trace.finish()?;
+/// assert!(std::fs::read_to_string(path)?.contains("queue 0"));
+/// # Ok::<(), hal_core::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use = "nothing is traced until `start` is called"]
 pub struct Options {
@@ -56,6 +69,11 @@ impl Options {
     }
 
     /// Starts tracing. With no outputs that does nothing, and costs nothing.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` for an output whose cargo feature is off, `FailedPrecondition` if a trace is under
+    /// way already, and the system's error if the file cannot be created.
     pub fn start(self) -> Result<Trace> {
         ensure!(
             !self.tracy || cfg!(feature = "tracy"),

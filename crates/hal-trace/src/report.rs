@@ -12,6 +12,19 @@ use crate::collector::Span;
 
 /// What a finished [`Trace`](crate::Trace) has to say. It displays as a table, then a warning if
 /// anything was lost; with neither, as nothing.
+///
+/// ```
+/// let trace = hal_trace::Options::new().profile().start()?;
+/// let device = cpu_hal::open("cpu")?;
+/// let buffer = device.allocate(64)?;
+/// (0..3u8).try_for_each(|byte| device.queue(0).fill(&buffer, byte).send()?.wait())?;
+///
+/// for row in trace.finish()?.rows {
+///     println!("{} took {:?}", row.name, row.median);
+///     assert_eq!(row.calls, 3);
+/// }
+/// # Ok::<(), hal_core::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Report {

@@ -122,8 +122,15 @@ impl Connection {
         if is_ours {
             atexit(shut_down);
         }
-        let (contexts, labels, pools) = Default::default();
-        Self { client, epoch, synced: epoch, contexts, labels, pools, unwatched: 0 }
+        Self {
+            client,
+            epoch,
+            synced: epoch,
+            contexts: HashMap::new(),
+            labels: HashSet::new(),
+            pools: HashMap::new(),
+            unwatched: 0,
+        }
     }
 
     fn begin(&mut self, lane: Lane, time: i64, label: Option<&Arc<Label>>) -> Option<GpuContext> {

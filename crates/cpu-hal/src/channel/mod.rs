@@ -46,11 +46,19 @@ const MAX_RANKS: usize = 1024;
 /// assert_eq!(totals[1].download::<u32>()?, [3]);
 /// # Ok(()) }
 /// ```
+///
+/// # Errors
+///
+/// `OutOfRange` unless there are 1 to 1,024 devices, and `InvalidArgument` if one is not of this crate.
 pub fn channels(devices: &[Device]) -> Result<Vec<Channel>> {
     channels_with_timeout(devices, Duration::from_secs(60))
 }
 
 /// Like [`channels`], with `timeout` as the longest that a rank waits for the others.
+///
+/// # Errors
+///
+/// Those of [`channels`].
 pub fn channels_with_timeout(devices: &[Device], timeout: Duration) -> Result<Vec<Channel>> {
     let count = devices.len();
     ensure!(
