@@ -26,5 +26,6 @@ cargo xtask loom
 cargo xtask codegen --check
 cargo test --locked --package hal-trace --features tracy --test cpu tracy
 cargo xtask ptx
+cargo xtask cross
 cargo xtask semver
 cargo xtask adopt

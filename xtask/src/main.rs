@@ -4,12 +4,14 @@ mod adopt;
 mod bench_gpu;
 mod bundle;
 mod codegen;
+mod cross;
 mod fixtures;
 mod fuzz;
 mod iree;
 mod loom;
 mod model;
 mod onnx;
+mod performance;
 mod ptx;
 mod semver;
 mod shell;
@@ -31,10 +33,14 @@ enum Command {
     BenchGpu(bench_gpu::Args),
     /// Regenerate the committed bindings and flatbuffers code from pinned inputs.
     Codegen(codegen::Args),
+    /// Check that the crates compile for Windows and for arm64 Linux.
+    Cross,
     /// Rebuild the compiled test fixtures from their sources with pinned compilers.
     Fixtures(fixtures::Args),
     /// Feed the parsers of untrusted files with libFuzzer. Needs a C++ compiler.
     Fuzz(fuzz::Args),
+    /// Write the tables and the chart of docs/performance.md from `bench-gpu --json`.
+    Performance(performance::Args),
     /// Check that CUDA 12.0 can assemble every PTX file, for the oldest GPU that it names.
     Ptx,
     /// Check that the public API of the first release is still there.
@@ -58,8 +64,10 @@ fn main() -> anyhow::Result<()> {
         Command::Adopt => adopt::run(),
         Command::BenchGpu(args) => bench_gpu::run(args),
         Command::Codegen(args) => codegen::run(args),
+        Command::Cross => cross::run(),
         Command::Fixtures(args) => fixtures::run(args),
         Command::Fuzz(args) => fuzz::run(args),
+        Command::Performance(args) => performance::run(args),
         Command::Ptx => ptx::run(),
         Command::Semver => semver::run(),
         Command::Test(args) => test::run(args),
