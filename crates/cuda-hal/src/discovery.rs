@@ -51,9 +51,10 @@ impl backend::Driver for Driver {
         let (options, api) = (Options::parse(uri)?, self.initialize()?);
         let mut devices = list(&api)?;
         let path = if uri.path().is_empty() { "0" } else { uri.path() };
+        // `nvidia-smi -L` gives a MIG instance's UUID another prefix. The driver gives it none.
+        let by_uuid = format!("cuda://{}", path.to_ascii_uppercase().replacen("MIG-", "GPU-", 1));
         let is_wanted = |info: &DeviceInfo| {
-            path.parse() == Ok(info.ordinal)
-                || info.uri.eq_ignore_ascii_case(&format!("cuda://{path}"))
+            path.parse() == Ok(info.ordinal) || info.uri.eq_ignore_ascii_case(&by_uuid)
         };
         let Some(index) = devices.iter().position(|(_, info)| is_wanted(info)) else {
             let known: Vec<_> =

@@ -19,8 +19,8 @@
 //!
 //! # Devices
 //!
-//! `cuda` is the first GPU, `cuda://1` the second, and `cuda://GPU-<uuid>` one in particular. These
-//! options come on top of [those of every driver](hal_core::Driver::open):
+//! `cuda` is the first GPU, `cuda://1` the second, and `cuda://GPU-<uuid>` or `cuda://MIG-<uuid>` one in
+//! particular. These options come on top of [those of every driver](hal_core::Driver::open):
 //!
 //! | key | values | default | meaning |
 //! |---|---|---|---|
@@ -73,6 +73,11 @@ pub use kernel::raw_function;
 pub use native::{NativeCall, NativeOp, RecordNative};
 
 /// Opens the GPU at `uri`, such as `cuda` or `cuda://1?mode=stream`.
+///
+/// # Errors
+///
+/// `Unavailable` if there is no driver or no GPU, `NotFound` if `uri` names a GPU that is not there,
+/// and those of [`Driver::open`].
 pub fn open(uri: &str) -> Result<Device> {
     driver().open(uri)
 }

@@ -7,7 +7,9 @@ mod faults {
     pub(crate) mod graphs;
     pub(crate) mod injection;
     pub(crate) mod loading;
+    pub(crate) mod machines;
     pub(crate) mod memory;
+    pub(crate) mod profile;
     pub(crate) mod table;
 }
 

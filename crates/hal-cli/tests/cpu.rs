@@ -133,12 +133,13 @@ fn bad_calls_are_refused_with_their_cause() {
 
 #[test]
 fn devices_lists_each_backend_or_says_why_not() {
-    sandbox().hal("run --list_devices").prints("cpu://0: ");
+    sandbox().hal("run --list_devices").prints("cpu://0: ").prints("  has: cooperative_launch");
     let drivers: serde_json::Value =
         serde_json::from_str(&sandbox().hal("devices --json").stdout).unwrap();
     let (cuda, cpu) = (&drivers[0], &drivers[1]);
     assert_eq!([&cuda["driver"], &cpu["driver"]], ["cuda", "cpu"]);
     assert_ne!(cuda["unavailable"].is_string(), cuda["devices"][0].is_object());
+    assert_eq!(cpu["devices"][0]["features"]["early_launch"], false);
     assert!(cpu["devices"][0]["compute_units"].as_u64() > Some(0));
 }
 

@@ -67,3 +67,30 @@ pub struct Features {
     /// It has `Device::allocate_shareable`, which needs a Unix system.
     pub shareable_memory: bool,
 }
+
+impl Features {
+    /// Each field's name, and whether the device has that feature.
+    ///
+    /// ```
+    /// let features = cpu_hal::open("cpu")?.info().features;
+    /// assert!(features.by_name().any(|feature| feature == ("cooperative_launch", true)));
+    /// # Ok::<(), hal_core::Error>(())
+    /// ```
+    pub fn by_name(self) -> impl Iterator<Item = (&'static str, bool)> {
+        // The pattern does not compile if a field is left out.
+        macro_rules! named {
+            ($($field:ident,)*) => {{
+                let Self { $($field),* } = self;
+                [$((stringify!($field), $field)),*].into_iter()
+            }};
+        }
+        named! {
+            early_launch,
+            cooperative_launch,
+            queue_priorities,
+            queue_partitions,
+            growable_memory,
+            shareable_memory,
+        }
+    }
+}

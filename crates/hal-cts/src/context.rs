@@ -55,6 +55,14 @@ impl Cx {
         self.suite.peer.0.open(&self.suite.peer.1)
     }
 
+    /// The kinds of memory that the device has: some systems cannot share managed memory.
+    pub(crate) fn kinds(&self) -> Result<Vec<MemoryKind>> {
+        // On a device of its own, whose statistics no test reads.
+        let managed = self.suite.driver.open(&self.suite.uri)?.allocate_in(MemoryKind::Managed, 1);
+        let is_lacking = managed.is_err_and(|error| error.kind() == ErrorKind::Unsupported);
+        Ok(KINDS.into_iter().filter(|&kind| kind != MemoryKind::Managed || !is_lacking).collect())
+    }
+
     pub(crate) fn queue(&self, index: usize) -> Queue {
         self.device.queue(index)
     }

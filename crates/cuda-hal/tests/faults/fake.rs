@@ -6,6 +6,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cuda_driver_sys::CUresult;
 
+use super::profile::{HOPPER, Profile};
+
 /// A function table has no room for state, so there is one fake per process.
 pub(crate) fn state() -> MutexGuard<'static, State> {
     static STATE: Mutex<State> = Mutex::new(State::new(None));
@@ -36,8 +38,7 @@ pub(crate) struct State {
     pub(crate) fault: Option<Fault>,
     /// Makes the next call of this function the fault.
     pub(crate) fails_next: Option<(&'static str, Severity)>,
-    /// Whether its two GPUs can reach each other's memory.
-    pub(crate) are_peers: bool,
+    pub(crate) profile: Profile,
     /// The function that the fault has hit.
     pub(crate) failed: Option<&'static str>,
     pub(crate) is_dead: bool,
@@ -78,6 +79,7 @@ pub(crate) enum Kind {
     PoolMemory,
     HostMemory,
     Registration,
+    Partition,
     Addresses,
     Pages,
     Mapping,
@@ -102,7 +104,7 @@ impl State {
         Self {
             fault,
             fails_next: None,
-            are_peers: false,
+            profile: HOPPER,
             failed: None,
             is_dead: false,
             calls: Vec::new(),

@@ -6,22 +6,16 @@ use cuda_driver_sys::LoadError;
 use cuda_hal::{NativeOp, RecordNative};
 use hal_core::{ErrorKind, Result, args};
 
+use super::fake::state;
+use super::profile::{HOPPER, Profile};
 use super::table::api;
 use crate::{open, step, with_fake};
-
-/// What came after CUDA 12.0.
-const OPTIONAL: &[&str] = &[
-    "cuFuncGetParamInfo",
-    "cuGraphAddDependencies_v2",
-    "cuStreamBeginCaptureToGraph",
-    "cuStreamGetCaptureInfo_v3",
-    "cuStreamUpdateCaptureDependencies_v2",
-];
 
 /// Runs an early launch and then a native operation, on a driver of CUDA 12.0.
 fn on_an_old_driver(uri: &'static str) -> [Result<()>; 2] {
     let test = move || {
-        let device = open(uri, OPTIONAL).unwrap();
+        state().profile = Profile { driver: 12000, ..HOPPER };
+        let device = open(uri, &[]).unwrap();
         let (kernel, buffer) = (step(&device).unwrap(), device.allocate(4).unwrap());
         [None, Some(NativeOp::new(|_| Ok(())))].map(|op| {
             let mut rec = device.record_reusable();
@@ -80,6 +74,12 @@ fn uuids_that_differ_only_in_their_last_byte_are_told_apart() {
     };
     assert_eq!((ordinal(0), ordinal(1)), (Ok(0), Ok(1)));
     assert_eq!(ordinal(2).unwrap_err().kind(), ErrorKind::NotFound);
+}
+
+#[test]
+fn a_mig_instance_is_found_by_the_name_that_nvidia_smi_gives_it() {
+    let uri = "cuda://MIG-00000000-0000-0000-0000-000000000001";
+    assert_eq!(with_fake(None, || open(uri, &[]).map(|device| device.info().ordinal)).0, Ok(1));
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn copy_between(first: &Device, second: &Device) -> Result<()> {
 fn two_gpus_copy_peer_to_peer_if_they_can_and_else_through_the_host() {
     for are_peers in [true, false] {
         let (outcome, fake) = with_fake(None, move || {
-            state().are_peers = are_peers;
+            state().profile.are_peers = are_peers;
             copy_between(&open("cuda://0", &[])?, &open("cuda://1", &[])?)
         });
         outcome.unwrap();
@@ -55,7 +55,7 @@ fn peers_and_virtual_memory_survive_any_one_failure() {
     }
     for call in 0.. {
         let (outcome, fake) = with_fake(Some(Fault { call, severity: Severity::Once }), || {
-            state().are_peers = true;
+            state().profile.are_peers = true;
             let devices = [open("cuda://0?queues=1", &[])?, open("cuda://1?queues=1", &[])?];
             let outcome = scenario(&devices);
             let is_usable = state().failed.is_some() && !state().is_dead;

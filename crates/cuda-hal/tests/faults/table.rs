@@ -1,5 +1,6 @@
 //! The fake driver's entries in the function table.
 
+use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::{ptr, slice};
 
@@ -8,20 +9,34 @@ use cuda_driver_sys::*;
 use super::fake::Class::{Anywhere, InContext, Release};
 use super::fake::{Kind, PUSHED, state};
 
-/// The table of a driver that exports every symbol but the `absent` ones.
+/// The table of a driver that exports its profile's symbols, but for the `absent` ones.
 pub(crate) fn api(absent: &[&str]) -> Result<Api, LoadError> {
     extern "C" fn not_faked() -> CUresult {
         state().misuses.push("a function that `table.rs` lacks was called".into());
         CUresult::CUDA_ERROR_NOT_SUPPORTED
     }
-    let lookup = |name: &CStr| match absent.contains(&name.to_str().unwrap()) {
-        true => ptr::null(),
-        false => not_faked as *const c_void,
+    let profile = state().profile;
+    let is_there = |name: &str| profile.exports(name) && !absent.contains(&name);
+    let lookup = |name: &CStr| match is_there(name.to_str().unwrap()) {
+        true => not_faked as *const c_void,
+        false => ptr::null(),
     };
     // SAFETY: `install` replaces every entry that is called, and a C function may ignore arguments.
     let mut api = unsafe { Api::resolve(lookup) }?;
     install(&mut api);
     Ok(api)
+}
+
+/// Every symbol that the bindings look for.
+pub(crate) fn symbols() -> Vec<String> {
+    let names = RefCell::new(Vec::new());
+    let lookup = |name: &CStr| {
+        names.borrow_mut().push(name.to_str().unwrap().to_owned());
+        symbols as *const c_void
+    };
+    // SAFETY: nothing is called through the table.
+    unsafe { Api::resolve(lookup) }.unwrap();
+    names.into_inner()
 }
 
 /// Defines `install`, which sets each entry to a function that goes through `State::call`.
@@ -47,7 +62,7 @@ type Pointers = *mut *mut c_void;
 
 entries! { |fake|
     Anywhere cuInit[_: c_uint] {}
-    Anywhere cuDriverGetVersion[out: *mut c_int] { *out = 13000 }
+    Anywhere cuDriverGetVersion[out: *mut c_int] { *out = fake.profile.driver }
     Anywhere cuGetErrorName[_: CUresult, out: *mut *const c_char] { *out = c"INJECTED".as_ptr() }
     Anywhere cuGetErrorString[_: CUresult, out: *mut *const c_char] { *out = c"injected".as_ptr() }
     Anywhere cuDeviceGetCount[out: *mut c_int] { *out = 2 }
@@ -57,9 +72,11 @@ entries! { |fake|
         (*out).bytes[15] = device as c_char
     }
     Anywhere cuDeviceTotalMem[out: *mut usize, _: CUdevice] { *out = 1 << 24 }
-    // Generous for every limit, and true for every feature.
-    Anywhere cuDeviceGetAttribute[out: *mut c_int, _: CUdevice_attribute, _: CUdevice] {
-        *out = 1024
+    Anywhere cuDeviceGetAttribute[out: *mut c_int, which: CUdevice_attribute, _: CUdevice] {
+        match fake.profile.attribute(which) {
+            Some(value) => *out = value,
+            None => fake.misuse(&format!("`profile.rs` lacks {which:?}")),
+        }
     }
 
     Anywhere cuDevicePrimaryCtxRetain[out: *mut CUcontext, device: CUdevice] {
@@ -74,7 +91,34 @@ entries! { |fake|
         let left = PUSHED.get().checked_sub(1);
         left.map_or_else(|| fake.misuse("nothing to pop"), |left| PUSHED.set(left))
     }
+    InContext cuCtxGetLimit[out: *mut usize, _: CUlimit] { *out = 1024 }
+    InContext cuCtxSetLimit[_: CUlimit, _: usize] {}
+    InContext cuCtxGetStreamPriorityRange[_: *mut c_int, highest: *mut c_int] { *highest = -5 }
     Anywhere cuThreadExchangeStreamCaptureMode[_: *mut CUstreamCaptureMode] {}
+
+    // A split leaves nothing over, and a partition is the same context as the GPU's primary one.
+    Anywhere cuDeviceGetDevResource(optional)[_: CUdevice, out: *mut CUdevResource, _: CUdevResourceType] {
+        (*out).__bindgen_anon_1.sm.smCount = fake.profile.multiprocessors as u32
+    }
+    Anywhere cuDevSmResourceSplitByCount(optional)[
+        out: *mut CUdevResource, _: *mut c_uint, _: *const CUdevResource, _: *mut CUdevResource,
+        _: c_uint, count: c_uint
+    ] {
+        (*out).__bindgen_anon_1.sm.smCount = count
+    }
+    Anywhere cuDevResourceGenerateDesc(optional)[_: *mut CUdevResourceDesc, _: *mut CUdevResource, _: c_uint] {}
+    Anywhere cuGreenCtxCreate(optional)[out: *mut CUgreenCtx, _: CUdevResourceDesc, _: CUdevice, _: c_uint] {
+        *out = fake.create(Kind::Partition, 0) as _
+    }
+    Release cuGreenCtxDestroy(optional)[green: CUgreenCtx] { fake.destroy(Kind::Partition, green as _) }
+    Anywhere cuCtxFromGreenCtx(optional)[out: *mut CUcontext, _: CUgreenCtx] {
+        let primary = fake.live.iter().find(|(_, object)| object.kind == Kind::Context);
+        *out = primary.map_or(0, |(handle, _)| *handle) as _;
+    }
+    Anywhere cuGreenCtxStreamCreate(optional)[out: *mut CUstream, green: CUgreenCtx, _: c_uint, _: c_int] {
+        fake.get(Kind::Partition, green as _);
+        *out = fake.create(Kind::Stream, 0) as _;
+    }
 
     InContext cuMemAlloc[out: *mut CUdeviceptr, len: usize] {
         *out = fake.create(Kind::Memory, len)
@@ -140,7 +184,7 @@ entries! { |fake|
     }
 
     Anywhere cuDeviceCanAccessPeer[out: *mut c_int, _: CUdevice, _: CUdevice] {
-        *out = fake.are_peers.into()
+        *out = fake.profile.are_peers.into()
     }
     InContext cuCtxEnablePeerAccess[peer: CUcontext, _: c_uint] {
         fake.get(Kind::Context, peer as _);
@@ -155,6 +199,9 @@ entries! { |fake|
     }
 
     InContext cuStreamCreate[out: *mut CUstream, _: c_uint] {
+        *out = fake.create(Kind::Stream, 0) as _
+    }
+    InContext cuStreamCreateWithPriority[out: *mut CUstream, _: c_uint, _: c_int] {
         *out = fake.create(Kind::Stream, 0) as _
     }
     Release cuStreamDestroy[stream: CUstream] { fake.destroy(Kind::Stream, stream as _) }
@@ -174,9 +221,14 @@ entries! { |fake|
 
     // A function's handle is its module's, so that using it after an unload shows.
     InContext cuModuleLoadDataEx[
-        out: *mut CUmodule, _: *const c_void, _: c_uint, _: *mut CUjit_option, _: Pointers
+        out: *mut CUmodule, code: *const c_void, _: c_uint, _: *mut CUjit_option, _: Pointers
     ] {
-        *out = fake.create(Kind::Module, 16) as _
+        // A binary's header has a zero in it too.
+        let text = CStr::from_ptr(code.cast()).to_string_lossy();
+        if text.contains(".version") && !fake.profile.compiles(&text) {
+            fake.misuse("the PTX is too new for this driver or GPU");
+        }
+        *out = fake.create(Kind::Module, 16) as _;
     }
     Release cuModuleUnload[module: CUmodule] { fake.destroy(Kind::Module, module as _) }
     InContext cuModuleGetFunction[out: *mut CUfunction, module: CUmodule, _: *const c_char] {
@@ -192,6 +244,15 @@ entries! { |fake|
     }
     InContext cuFuncSetAttribute[function: CUfunction, _: CUfunction_attribute, _: c_int] {
         fake.get(Kind::Module, function as _);
+    }
+
+    InContext cuOccupancyMaxActiveBlocksPerMultiprocessor[
+        out: *mut c_int, _: CUfunction, _: c_int, _: usize
+    ] {
+        *out = 2
+    }
+    InContext cuOccupancyMaxActiveClusters[out: *mut c_int, _: CUfunction, _: *const CUlaunchConfig] {
+        *out = 2
     }
 
     InContext cuLaunchKernelEx[

@@ -10,7 +10,7 @@ use crate::terminal::{bytes, count, say};
 #[derive(Debug, Default, clap::Args)]
 #[group(skip)]
 pub(crate) struct Args {
-    /// Print JSON, with each device's limits and properties.
+    /// Print JSON, with each device's features, limits and properties.
     #[arg(long)]
     json: bool,
 }
@@ -40,7 +40,15 @@ fn print(info: &DeviceInfo) -> Result<()> {
     let units = count(info.compute_units as usize, "compute unit");
     say!("{}://{}: {}, {}, {units}", info.driver, info.ordinal, info.name, bytes(info.memory))?;
     say!("  stable URI: {}", info.uri)?;
-    Ok(say!("  loads: {}", info.formats.join(", "))?)
+    say!("  loads: {}", info.formats.join(", "))?;
+    for (label, wanted) in [("has", true), ("lacks", false)] {
+        let features = info.features.by_name().filter(|&(_, is_there)| is_there == wanted);
+        let names: Vec<_> = features.map(|(name, _)| name).collect();
+        if !names.is_empty() {
+            say!("  {label}: {}", names.join(", "))?;
+        }
+    }
+    Ok(())
 }
 
 fn to_json(info: &DeviceInfo) -> Value {
@@ -51,6 +59,7 @@ fn to_json(info: &DeviceInfo) -> Value {
         "memory": info.memory,
         "compute_units": info.compute_units,
         "formats": info.formats,
+        "features": Value::from_iter(info.features.by_name()),
         "properties": info.properties,
         "limits": {
             "grid": info.limits.grid,

@@ -2,7 +2,7 @@
 
 use hal_core::{Semaphore, Timepoint, args};
 
-use crate::context::{Cx, KINDS, Outcome, Stop, assert_holds, assert_pending, mixed, random_words};
+use crate::context::{Cx, Outcome, Stop, assert_holds, assert_pending, mixed, random_words};
 use crate::recording::Place;
 
 tests! {
@@ -30,7 +30,7 @@ pub(super) fn with_ids([nx, ny, nz]: [u32; 3], before: &[u32]) -> Vec<u32> {
 
 fn a_kernel_gets_its_bindings_and_constants(cx: &Cx) -> Outcome {
     let mix = cx.kernel("mix")?;
-    for kind in KINDS {
+    for kind in cx.kinds()? {
         let (a, mut b) = (random_words(300), random_words(300));
         let (input, output) =
             (cx.device.allocate_in(kind, 1200)?, cx.device.allocate_in(kind, 1200)?);

@@ -4,7 +4,7 @@ use hal_core::ErrorKind::OutOfRange;
 use hal_core::{Buffer, MemoryKind, Result, Semaphore, args};
 
 use super::dispatch::with_ids;
-use crate::context::{Cx, KINDS, Outcome, Stop, assert_holds, assert_pending, assert_refused};
+use crate::context::{Cx, Outcome, Stop, assert_holds, assert_pending, assert_refused};
 use crate::recording::{Built, Place, Recording};
 
 tests! {
@@ -53,7 +53,7 @@ fn counts_come_from_earlier_commands(cx: &Cx) -> Outcome {
 }
 
 fn counts_are_read_anew_by_each_submission(cx: &Cx) -> Outcome {
-    for kind in KINDS {
+    for kind in cx.kinds()? {
         let (counts, (output, mut expected)) =
             (cx.device.allocate_in(kind, 12)?, cx.random(WORDS)?);
         let built = build(cx, &counts, &output, |_, _| Ok(()))?;

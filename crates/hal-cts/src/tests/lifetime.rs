@@ -7,9 +7,7 @@ use std::thread;
 use hal_core::{MemoryKind, Semaphore, args};
 
 use super::memory::import;
-use crate::context::{
-    Cx, KINDS, Outcome, assert_holds, eventually, in_parallel, mixed, random_words,
-};
+use crate::context::{Cx, Outcome, assert_holds, eventually, in_parallel, mixed, random_words};
 
 tests! {
     once: [
@@ -64,7 +62,7 @@ fn a_command_buffer_outlives_the_memory_of_its_earlier_tables(cx: &Cx) -> Outcom
     rec.copy(source, target.slice(..256)?)?;
     rec.fill(target.slice(256..)?, 7u32)?;
     let commands = rec.finish()?;
-    for kind in KINDS.map(Some).into_iter().chain([None]) {
+    for kind in cx.kinds()?.into_iter().map(Some).chain([None]) {
         for _ in 0..4 {
             cx.device.trim()?;
             let buffer = match kind {
@@ -169,9 +167,10 @@ fn each_step_may_be_on_a_new_thread(cx: &Cx) -> Outcome {
 
 fn recording_goes_on_while_other_threads_use_the_device(cx: &Cx) -> Outcome {
     let ids = cx.kernel("ids")?;
+    let kinds = cx.kinds()?;
     in_parallel(6, |thread| {
         for round in 0..6u32 {
-            let buffer = cx.device.allocate_in(KINDS[thread % 3], 4)?;
+            let buffer = cx.device.allocate_in(kinds[thread % kinds.len()], 4)?;
             let mut rec = cx.record();
             let word = rec.place(&buffer);
             rec.update(&word, &[round])?;

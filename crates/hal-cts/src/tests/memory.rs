@@ -7,7 +7,7 @@ use hal_core::ErrorKind::{FailedPrecondition, InvalidArgument, ResourceExhausted
 use hal_core::{Buffer, Device, MemoryKind, Result};
 
 use crate::context::{
-    Cx, KINDS, Outcome, assert_holds, assert_refused, eventually, random_bytes, random_words,
+    Cx, Outcome, assert_holds, assert_refused, eventually, random_bytes, random_words,
 };
 
 tests! {
@@ -26,7 +26,7 @@ tests! {
 }
 
 fn every_kind_keeps_what_is_uploaded(cx: &Cx) -> Outcome {
-    for kind in KINDS {
+    for kind in cx.kinds()? {
         for len in [0, 1, 3, 256, 4097] {
             let (buffer, mut bytes) = (cx.device.allocate_in(kind, len)?, random_bytes(len));
             assert_eq!((buffer.kind(), buffer.len(), buffer.device()), (kind, len, &cx.device));
@@ -49,7 +49,7 @@ fn uploads_and_downloads_span_many_chunks(cx: &Cx) -> Outcome {
 }
 
 fn statistics_follow_allocations_and_trim(cx: &Cx) -> Outcome {
-    for kind in KINDS {
+    for kind in cx.kinds()? {
         let stats = || cx.device.memory_stats(kind);
         let buffers =
             [cx.device.allocate_in(kind, 1 << 16)?, cx.device.allocate_in(kind, 1 << 17)?];
@@ -77,7 +77,7 @@ fn running_out_is_an_error_and_the_device_goes_on(cx: &Cx) -> Outcome {
 }
 
 fn mappings_read_and_write_sub_ranges(cx: &Cx) -> Outcome {
-    for kind in [MemoryKind::Pinned, MemoryKind::Managed] {
+    for kind in cx.kinds()?.into_iter().filter(|&kind| kind != MemoryKind::Device) {
         let (buffer, copy) = (cx.device.allocate_in(kind, 256)?, cx.device.allocate(256)?);
         let mut expected = random_bytes(256);
         buffer.map()?.copy_from_slice(&expected);
@@ -162,7 +162,7 @@ fn an_exported_address_imports(cx: &Cx) -> Outcome {
 
 fn host_access_waits_for_earlier_work(cx: &Cx) -> Outcome {
     let delay = cx.kernel("delay")?;
-    for kind in KINDS {
+    for kind in cx.kinds()? {
         let (source, target) = (cx.device.allocate_in(kind, 4)?, cx.device.allocate_in(kind, 4)?);
         let mut rec = cx.record();
         let (a, b) = (rec.place(&source), rec.place(&target));

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use hal_core::{MemoryKind, Recorder, Result, Semaphore, Slot};
 
-use crate::context::{Cx, KINDS, Outcome, assert_holds, assert_pending, random_bytes};
+use crate::context::{Cx, Outcome, assert_holds, assert_pending, random_bytes};
 
 tests! {
     once: [
@@ -100,8 +100,8 @@ fn updates_work_at_every_size_and_alignment(cx: &Cx) -> Outcome {
 }
 
 fn every_kind_of_memory_is_an_operand(cx: &Cx) -> Outcome {
-    for from in KINDS {
-        for to in KINDS {
+    for from in cx.kinds()? {
+        for to in cx.kinds()? {
             let (source, target) =
                 (cx.device.allocate_in(from, 64)?, cx.device.allocate_in(to, 64)?);
             let mut expected = random_bytes(64);
@@ -213,7 +213,7 @@ fn check_realigned(
 }
 
 fn a_replayed_copy_may_change_its_alignment(cx: &Cx) -> Outcome {
-    KINDS.into_iter().try_for_each(|kind| {
+    cx.kinds()?.into_iter().try_for_each(|kind| {
         check_realigned(
             cx,
             kind,
