@@ -7,7 +7,7 @@ use hal_core::backend::{self, Command, CommandList, DlpackPlace, Extent, Uri};
 use hal_core::{DeviceInfo, MemoryKind, QueueOptions, Result, ensure};
 
 use crate::builtins::Builtins;
-use crate::driver::{Context, Unassigned};
+use crate::driver::{Context, Unassigned, call};
 use crate::executable::Executable;
 use crate::fault::{Counters, Faults};
 use crate::graph::Graphs;
@@ -113,7 +113,15 @@ unsafe impl backend::Device for Device {
     }
 
     fn trim(&self) -> Result<()> {
-        self.context.with(|| self.allocator.trim())
+        self.context.with(|| {
+            self.allocator.trim()?;
+            // Graphs allocate only on a GPU that has pools.
+            if self.info.properties.get("memory_pools").is_none_or(|&it| it == 0) {
+                return Ok(());
+            }
+            // SAFETY: the driver keeps what running graphs use, and maps the rest again at a launch.
+            unsafe { call!(self.context.api(), cuDeviceGraphMemTrim(self.context.device())) }
+        })
     }
 
     fn load(&self, image: &[u8]) -> Result<Box<dyn backend::Executable>> {

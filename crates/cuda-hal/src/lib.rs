@@ -51,6 +51,7 @@ pub mod image;
 pub mod interop;
 
 mod builtins;
+mod captured;
 mod device;
 mod discovery;
 mod driver;

@@ -4,6 +4,7 @@
 //! `cargo xtask test-gpu` runs them in graph and in stream mode.
 
 mod gpu {
+    pub(crate) mod captured;
     pub(crate) mod compilers;
     pub(crate) mod faults;
     pub(crate) mod features;
@@ -17,13 +18,14 @@ mod gpu {
 use std::process::{Command, ExitCode};
 
 use gpu::support::{Need, Test, open};
-use gpu::{compilers, faults, features, interop, launches, native, placement};
+use gpu::{captured, compilers, faults, features, interop, launches, native, placement};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
     let alone = arguments.exact;
     let tests = [
+        captured::TESTS,
         compilers::TESTS,
         features::TESTS,
         interop::TESTS,

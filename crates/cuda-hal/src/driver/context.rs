@@ -112,7 +112,8 @@ impl Context {
         }
     }
 
-    fn enter(&self) -> Result<impl Sized> {
+    /// Makes this context current until the result is dropped.
+    pub(crate) fn enter(&self) -> Result<impl Sized> {
         // SAFETY: the context is retained, and the guard pops what this pushes, on this thread.
         unsafe { call!(self.api(), cuCtxPushCurrent(self.raw())) }?;
         // SAFETY: as above.

@@ -147,6 +147,7 @@ entries! { |fake|
         fake.get(Kind::Pool, pool as _);
     }
     InContext cuMemPoolTrimTo[pool: CUmemoryPool, _: usize] { fake.get(Kind::Pool, pool as _); }
+    InContext cuDeviceGraphMemTrim[_: CUdevice] {}
     InContext cuMemAllocFromPoolAsync[
         out: *mut CUdeviceptr, len: usize, pool: CUmemoryPool, _: CUstream
     ] {

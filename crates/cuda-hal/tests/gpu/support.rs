@@ -14,7 +14,7 @@ pub(crate) enum Need {
     AnyGpu,
     Hopper,
     TwoGpus,
-    /// It kills the context.
+    /// It kills the context, or counts what the whole process holds.
     OwnProcess,
 }
 
