@@ -50,7 +50,9 @@ fn a_module_for_both_devices_takes_the_gpu(sandbox: &Sandbox) {
 
 fn a_module_for_a_later_gpu_falls_back_to_the_cpu(sandbox: &Sandbox) {
     let mut module = sandbox.read("models/digits/digits.vmfb");
-    let (ours, later) = (b".target sm_75\n", b".target sm_990");
+    // Without its zip header, the module has no checksums to spoil.
+    module.drain(..module.windows(4).position(|bytes| bytes == b"IREE").unwrap() - 8);
+    let [ours, later] = [b".target sm_75\n", b".target sm_990"];
     while let Some(at) = module.windows(ours.len()).position(|bytes| bytes == ours) {
         module[at..][..later.len()].copy_from_slice(later);
     }
