@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::shell::{Run, cargo, command};
 
-/// What hal-core and one backend must not bring with them, as prefixes of `name version`.
+/// What a project must not get unless it asks, as prefixes of `name version`.
 const UNWANTED: &[&str] = &[
     "nccl",
     "tracy",
@@ -26,15 +26,45 @@ const UNWANTED: &[&str] = &[
     "cmake ",
 ];
 
+/// A stranger's program, and all that it depends on.
+struct Project {
+    name: &'static str,
+    /// Our crates, each under the name that the program knows it by.
+    ours: &'static [(&'static str, &'static str)],
+    /// More lines for its manifest.
+    others: &'static str,
+    program: &'static str,
+}
+
+/// The very first build is the clean one, whose time matters.
+const PROJECTS: &[Project] = &[
+    Project {
+        name: "cuda",
+        ours: &[("hal-core", "hal-core"), ("backend", "cuda-hal")],
+        others: "",
+        program: include_str!("adopt/backend.rs"),
+    },
+    Project {
+        name: "cpu",
+        ours: &[("hal-core", "hal-core"), ("backend", "cpu-hal")],
+        others: "",
+        program: include_str!("adopt/backend.rs"),
+    },
+    Project {
+        name: "weights",
+        ours: &[("hal-weights", "hal-weights"), ("cpu-hal", "cpu-hal")],
+        others: "",
+        program: include_str!("adopt/weights.rs"),
+    },
+];
+
 pub(crate) fn run() -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let site = Site(scratch.path().to_owned());
     site.commit_checkout()?;
     let crates = site.published_crates()?;
     for source in [Source::Git, site.package(&crates)?] {
-        // The very first build is the clean one, whose time matters.
-        site.fresh_project(&source, "cuda-hal")?;
-        site.fresh_project(&source, "cpu-hal")?;
+        PROJECTS.iter().try_for_each(|project| site.fresh_project(&source, project))?;
         site.install_and_run(&source)?;
     }
     crates.iter().try_for_each(|package| site.check_features(package))
@@ -113,8 +143,8 @@ impl Site {
 
         let mut patches = String::from("[patch.crates-io]\n");
         for Package { name, version, .. } in crates {
-            let (archive, dir) =
-                (format!("target/package/{name}-{version}.crate"), self.0.join(name));
+            let archive = format!("target/package/{name}-{version}.crate");
+            let dir = self.0.join(name);
             fs::create_dir(&dir)?;
             let unpack = ["--strip-components=1", "-xzf", &archive, "-C", name];
             command("tar").current_dir(&self.0).args(unpack).run()?;
@@ -126,26 +156,28 @@ impl Site {
         Ok(Source::Packages(config))
     }
 
-    /// Builds and runs a project whose only dependencies are hal-core and `backend`.
-    fn fresh_project(&self, source: &Source, backend: &str) -> Result<()> {
-        let name = format!("{backend}-from-{}", source.name());
+    /// Builds and runs `project`.
+    fn fresh_project(&self, source: &Source, project: &Project) -> Result<()> {
+        let name = format!("{}-from-{}", project.name, source.name());
         let origin = match source {
             Source::Git => format!("git = {}", json!(self.url())),
             Source::Packages(_) => r#"version = "*""#.into(),
         };
-        let manifest = format!(
-            r#"package = {{ name = "{name}", edition = "2024" }}
-            dependencies.hal-core = {{ {origin} }}
-            dependencies.backend = {{ package = "{backend}", {origin} }}"#
-        );
+        let mut manifest = format!("package = {{ name = {name:?}, edition = \"2024\" }}\n");
+        for (alias, package) in project.ours {
+            manifest += &format!("dependencies.{alias} = {{ package = {package:?}, {origin} }}\n");
+        }
+        manifest += project.others;
         let dir = self.0.join(&name);
         fs::create_dir_all(dir.join("src"))?;
         fs::write(dir.join("Cargo.toml"), manifest)?;
-        fs::write(dir.join("src/main.rs"), include_str!("adopt/program.rs"))?;
+        fs::write(dir.join("src/main.rs"), project.program)?;
 
         let tree = self.cargo(&dir, source, &["tree", "--prefix=none"]).read()?;
         for line in tree.lines() {
-            ensure!(!UNWANTED.iter().any(|it| line.starts_with(it)), "{backend} pulls in {line}");
+            let is_asked_for = project.ours.iter().any(|(_, it)| line.starts_with(it));
+            let is_unwanted = UNWANTED.iter().any(|it| line.starts_with(it));
+            ensure!(is_asked_for || !is_unwanted, "{name} pulls in {line}");
             // crates.io has an unrelated crate of this name. Ours is shown with its path or URL.
             let is_foreign = !line.contains(&*self.0.to_string_lossy());
             ensure!(!(line.starts_with("cuda-driver-sys ") && is_foreign), "{line} is not ours");
@@ -155,7 +187,7 @@ impl Site {
         self.cargo(&dir, source, &["build"]).run()?;
         let time = start.elapsed();
         let output = self.cargo(&dir, source, &["run"]).read()?;
-        ensure!(output.starts_with("ran") || backend == "cuda-hal", "{name}: {output}");
+        ensure!(output.starts_with("ran") || project.name == "cuda", "{name}: {output}");
         print!("{name}: built in {time:.1?}; {output}");
         Ok(())
     }

@@ -39,6 +39,8 @@ pub(crate) fn crates_io(name: &str, package: &str) -> Result<PathBuf> {
             .env("CARGO_PROFILE_DEV_DEBUG", "false")
             .args(["install", "--quiet", "--locked", "--debug", package, "--root"])
             .arg(dir)
+            // A package's own profile may optimize its dependencies.
+            .args(["--config", r#"profile.dev.package."*".opt-level=0"#])
             .run()
     })
 }
