@@ -7,6 +7,21 @@
 //! A stream that is being captured, and an event last recorded in one, stand for no real work. They
 //! are refused as [`FailedPrecondition`](hal_core::ErrorKind::FailedPrecondition), and the capture
 //! goes on.
+//!
+//! ```no_run
+//! # let theirs = std::ptr::null_mut();
+//! use cuda_hal::interop;
+//!
+//! let device = cuda_hal::open("cuda")?;
+//! let queue = device.queue(0);
+//! let buffer = device.allocate(1024)?;
+//! // SAFETY: `theirs` is a live stream of the GPU's primary context.
+//! let ready = unsafe { interop::import_stream(&queue, theirs) }?;
+//! let filled = queue.fill(&buffer, 0u8).after(&ready).send()?;
+//! // SAFETY: as above.
+//! unsafe { interop::export_to_stream(&queue, &filled, theirs) }?;
+//! # Ok::<(), hal_core::Error>(())
+//! ```
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -22,9 +37,15 @@ use crate::{Context, NativeCall, NativeOp, RecordNative};
 ///
 /// Later work on `queue` follows it anyway; give the timepoint to other queues, or wait for it.
 ///
+/// # Errors
+///
+/// `InvalidArgument` if the queue is not a CUDA one, and `FailedPrecondition` if the event was last
+/// recorded in a capture.
+///
 /// # Safety
 ///
 /// `event` is valid during the call.
+#[doc(alias = "cuStreamWaitEvent")]
 pub unsafe fn import_event(queue: &Queue, event: CUevent) -> Result<Timepoint> {
     let context = Context::of(queue.device())?;
     // Asking the event would ruin its capture, but a stream that waits for it only joins that.
@@ -54,9 +75,15 @@ unsafe fn wait_for_event(queue: &Queue, event: CUevent) -> Result<Timepoint> {
 ///
 /// Later work on `queue` follows it anyway; give the timepoint to other queues, or wait for it.
 ///
+/// # Errors
+///
+/// `InvalidArgument` if the queue is not a CUDA one, and `FailedPrecondition` if the stream is being
+/// captured.
+///
 /// # Safety
 ///
-/// `stream` is valid during the call, and belongs to the queue's context.
+/// - `stream` is valid during the call.
+/// - It belongs to the queue's context.
 pub unsafe fn import_stream(queue: &Queue, stream: CUstream) -> Result<Timepoint> {
     let context = Context::of(queue.device())?;
     let event = context.with(|| Owned::event(context))?;
@@ -73,11 +100,17 @@ pub unsafe fn import_stream(queue: &Queue, stream: CUstream) -> Result<Timepoint
 /// Records `event` on `queue`, after `point`.
 ///
 /// CUDA cannot wait for work that is not enqueued, so this blocks until the work behind `point` is.
-/// It is an error if that has failed by then; a later failure is told by `point` alone.
+///
+/// # Errors
+///
+/// `InvalidArgument` if the queue is not a CUDA one, and the error of `point` if it has failed by
+/// then. A later failure is told by `point` alone.
 ///
 /// # Safety
 ///
-/// `event` is valid during the call, and belongs to the queue's context.
+/// - `event` is valid during the call.
+/// - It belongs to the queue's context.
+#[doc(alias = "cuEventRecord")]
 pub unsafe fn export_to_event(queue: &Queue, point: &Timepoint, event: CUevent) -> Result<()> {
     let recorded = on_stream(queue, Some(point), event.cast(), |call, event| {
         // SAFETY: `on_stream` runs this before the caller gets its handle back.
@@ -86,7 +119,11 @@ pub unsafe fn export_to_event(queue: &Queue, point: &Timepoint, event: CUevent) 
     recorded.map(drop)
 }
 
-/// Makes later work on `stream` wait for `point`. It blocks and fails as [`export_to_event`] does.
+/// Makes later work on `stream` wait for `point`. It blocks as [`export_to_event`] does.
+///
+/// # Errors
+///
+/// Those of [`export_to_event`], and `FailedPrecondition` if the stream is being captured.
 ///
 /// # Safety
 ///
@@ -125,7 +162,8 @@ fn on_stream(
     handle: *mut c_void,
     enqueue: fn(&NativeCall<'_>, *mut c_void) -> Result<()>,
 ) -> Result<Timepoint> {
-    let (handle, (ran, has_run)) = (AtomicPtr::new(handle), mpsc::channel());
+    let handle = AtomicPtr::new(handle);
+    let (ran, has_run) = mpsc::channel();
     let op = NativeOp::uncaptured(move |call| {
         enqueue(call, handle.load(Ordering::Relaxed)).inspect(|()| _ = ran.send(()))
     });

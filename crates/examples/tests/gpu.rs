@@ -15,6 +15,7 @@ const ON_GPU: &[&str] = &[
     "with_cublas",
     "with_cudarc",
     "with_dlpack",
+    "with_nvrtc",
     "with_tokio",
 ];
 const ON_CPU: &[&str] = &["share_weights", "solver", "with_dlpack"];

@@ -14,7 +14,16 @@ use crate::fault::Witness;
 /// The CUDA context under a device: its GPU's primary context, which other libraries share.
 ///
 /// A native operation on a queue with a partition gets that partition's green context instead.
+///
+/// ```no_run
+/// let device = cuda_hal::open("cuda")?;
+/// let context = cuda_hal::Context::of(&device)?;
+/// // SAFETY: it takes no arguments, and the context is current.
+/// context.with(|| context.check("cuCtxSynchronize", unsafe { (context.api().cuCtxSynchronize)() }))?;
+/// # Ok::<(), hal_core::Error>(())
+/// ```
 #[derive(Clone)]
+#[doc(alias = "CUcontext")]
 pub struct Context {
     /// Only for a queue with options. It holds a context of its own, without one.
     placement: Option<Arc<Placement>>,
@@ -35,7 +44,11 @@ unsafe impl Send for Retained {}
 unsafe impl Sync for Retained {}
 
 impl Context {
-    /// The context of `device`, or an error if that is not a CUDA device.
+    /// The context of `device`.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if that is not a CUDA device.
     pub fn of(device: &hal_core::Device) -> Result<&Self> {
         let ours = backend::downcast_device::<crate::device::Device>(device);
         ours.map(|it| &it.context)
@@ -92,11 +105,20 @@ impl Context {
     }
 
     /// Turns the `code` that `operation` returned into a result.
+    ///
+    /// # Errors
+    ///
+    /// For any code but success, the nearest kind, with the code as its
+    /// [`native`](hal_core::Error::native). A code that leaves the context dead is `DeviceLost`.
     pub fn check(&self, operation: &'static str, code: CUresult) -> Result<()> {
         check(self.api(), operation, code)
     }
 
     /// Runs `function` with this context current, and then restores the caller's.
+    ///
+    /// # Errors
+    ///
+    /// That of `function`, or the driver's if the context cannot be made current.
     pub fn with<T>(&self, function: impl FnOnce() -> Result<T>) -> Result<T> {
         let _current = self.enter()?;
         self.beside_captures(function).map_err(|error| self.witness().explain(error))
