@@ -8,6 +8,16 @@ use crate::{Device, Result, backend};
 /// One rank's end of a group of devices that run [collectives](crate::Collective) together.
 ///
 /// Channels come from the crate that carries the data, such as `nccl-channel` or `cpu-hal`.
+///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// let devices = [cpu_hal::open("cpu")?, cpu_hal::open("cpu")?];
+/// let channels = cpu_hal::channels(&devices)?; // or from nccl-channel
+/// assert_eq!(channels[1].rank(), 1);
+/// assert_eq!(channels[1].count(), 2);
+/// # Ok(()) }
+/// ```
+#[doc(alias("communicator", "ncclComm_t"))]
 #[derive(Clone)]
 pub struct Channel {
     pub(crate) backend: Arc<dyn backend::Channel>,
@@ -34,6 +44,11 @@ impl Channel {
     ///
     /// Ranks of one `color` form a new group, ordered by `key` and then by their rank here. A rank
     /// with no colour gets no channel.
+    ///
+    /// # Errors
+    ///
+    /// The backend's, as when a rank has gone or does not come in time.
+    #[doc(alias = "ncclCommSplit")]
     pub fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Channel>> {
         let child = self.backend.split(color, key)?;
         Ok(child.map(|child| backend::new_channel(&self.device, child)))

@@ -23,6 +23,16 @@ use crate::{
 ///
 /// It closes when the last handle to it, or to anything made from it, is dropped and its work has
 /// finished. Clones compare equal; two separate opens of one GPU do not, and share nothing.
+///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// let device = cpu_hal::open("cpu")?; // or cuda_hal::open("cuda://0")
+/// let buffer = device.allocate(8)?;
+/// device.queue(0).fill(&buffer, 7u32).send()?.wait()?;
+/// assert_eq!(buffer.download::<u32>()?, [7, 7]);
+/// # Ok(()) }
+/// ```
+#[doc(alias("context", "CUcontext"))]
 #[derive(Clone)]
 pub struct Device(Arc<Slow<Inner>>);
 
@@ -123,16 +133,39 @@ impl Device {
     }
 
     /// Allocates `len` bytes of device memory, with unspecified contents.
+    ///
+    /// # Errors
+    ///
+    /// `ResourceExhausted` if there is not that much, even with all idle memory given back.
+    #[doc(alias("cuMemAlloc", "cudaMalloc"))]
     pub fn allocate(&self, len: usize) -> Result<Buffer> {
         self.allocate_in(MemoryKind::Device, len)
     }
 
     /// Allocates `len` bytes of `kind`, with unspecified contents.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let staging = device.allocate_in(hal_core::MemoryKind::Pinned, 8)?;
+    /// staging.map::<u32>()?.copy_from_slice(&[1, 2]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - `ResourceExhausted` if there is not that much, even with all idle memory given back.
+    /// - `Unsupported` for managed memory where the system has none, as on WSL and Jetson.
+    #[doc(alias("cuMemHostAlloc", "cuMemAllocManaged"))]
     pub fn allocate_in(&self, kind: MemoryKind, len: usize) -> Result<Buffer> {
         Allocation::pooled(self, kind, len).map(Buffer::new)
     }
 
     /// Allocates device memory that holds a copy of `data`, ready for any queue.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`allocate`](Self::allocate) and [`Buffer::upload`].
     pub fn upload<T: Pod>(&self, data: &[T]) -> Result<Buffer> {
         let buffer = self.allocate(size_of_val(data))?;
         buffer.upload(data)?;
@@ -141,12 +174,32 @@ impl Device {
 
     /// Pins host memory and wraps it as a [`MemoryKind::Pinned`] buffer, with no copy.
     ///
-    /// `owner` is dropped once the buffer and all work on it are gone. Pass the `Vec` or mapping that owns the bytes, or `()`.
+    /// `owner` is dropped once the buffer and all work on it are gone. Pass the `Vec` or mapping
+    /// that owns the bytes, or `()`.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let mut owner = vec![1u8, 2, 3];
+    /// let bytes = std::ptr::NonNull::from(&mut owner[..]);
+    /// // SAFETY: the vector's bytes stay where they are, and only the buffer has it now.
+    /// let buffer = unsafe { device.import_host(bytes, owner) }?;
+    /// assert_eq!(buffer.download::<u8>()?, [1, 2, 3]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The driver's, if it cannot pin them, as when only some of them are pinned already.
     ///
     /// # Safety
     ///
-    /// Until `owner` is dropped the bytes are initialized, writable, part of no other buffer, and
-    /// not otherwise accessed while they are mapped or work uses them.
+    /// Until `owner` is dropped:
+    ///
+    /// - The bytes are initialized and writable.
+    /// - They are part of no other buffer.
+    /// - Nothing else accesses them while they are mapped, or work uses them.
+    #[doc(alias = "cuMemHostRegister")]
     pub unsafe fn import_host(
         &self,
         bytes: NonNull<[u8]>,
@@ -160,9 +213,15 @@ impl Device {
 
     /// Wraps device memory that another library allocated, with no copy.
     ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the address is null, or the backend can tell that it is not this
+    /// device's.
+    ///
     /// # Safety
     ///
-    /// As for [`import_host`](Self::import_host), and the address belongs to this device.
+    /// - The address belongs to this device.
+    /// - The obligations of [`import_host`](Self::import_host) hold.
     pub unsafe fn import_device(
         &self,
         address: u64,
@@ -175,6 +234,17 @@ impl Device {
     }
 
     /// How much memory of `kind` this device holds. Imports are not counted.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let kind = hal_core::MemoryKind::Device;
+    /// drop(device.allocate(4096)?);
+    /// assert_eq!(device.memory_stats(kind).pooled, 4096);
+    /// device.trim()?;
+    /// assert_eq!(device.memory_stats(kind).pooled, 0);
+    /// # Ok(()) }
+    /// ```
     pub fn memory_stats(&self, kind: MemoryKind) -> MemoryStats {
         self.pool(kind).stats()
     }
@@ -193,6 +263,11 @@ impl Device {
     /// Gives back pooled memory and cached executables that nothing uses.
     ///
     /// Unlike dropping a buffer, this may wait for the device.
+    ///
+    /// # Errors
+    ///
+    /// `DeviceLost` after a fault.
+    #[doc(alias("empty_cache", "cuMemPoolTrimTo"))]
     pub fn trim(&self) -> Result<()> {
         self.0.executables.trim();
         self.0.pools.iter().for_each(|pool| pool.trim());
@@ -203,12 +278,22 @@ impl Device {
     ///
     /// Loading the same bytes again gives the same executable, globals included. Machine code for
     /// the host needs [`load_trusted`](Self::load_trusted).
+    ///
+    /// # Errors
+    ///
+    /// - `InvalidArgument` if the image is damaged, or does not compile.
+    /// - `Incompatible` if it is for another architecture, or a newer driver.
+    #[doc(alias = "cuModuleLoadData")]
     pub fn load(&self, image: &[u8]) -> Result<Executable> {
         let _span = trace::span(Activity::Load);
         self.0.executables.get(self, Trust::None, image, || self.with_room(|it| it.load(image)))
     }
 
     /// Like [`load`](Self::load), but also takes images that run code on the host as they load.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`load`](Self::load).
     ///
     /// # Safety
     ///
@@ -226,6 +311,7 @@ impl Device {
     }
 
     /// Starts a command buffer that is cheap to submit, many times. On CUDA it becomes a graph.
+    #[doc(alias("graph", "capture"))]
     pub fn record_reusable(&self) -> Recorder {
         Recorder::new(self).reusable()
     }

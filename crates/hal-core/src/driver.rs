@@ -16,12 +16,16 @@ impl Driver {
         self.0.name()
     }
 
-    /// Lists the devices, or says why the backend is unavailable and what to do about it.
+    /// Lists the devices.
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable`, with the reason and what to do about it.
     pub fn devices(&self) -> Result<Vec<DeviceInfo>> {
         self.0.devices()
     }
 
-    /// Opens the device at `driver[://device][?key=value&...]`. An unknown key is an error.
+    /// Opens the device at `driver[://device][?key=value&...]`.
     ///
     /// Backends add options of their own to these:
     ///
@@ -31,6 +35,11 @@ impl Driver {
     /// | `pools` | `on`, `off` | `on` | whether freed memory is kept for reuse |
     /// | `memory_limit` | bytes | none | the most device memory it will hold |
     /// | `after_conflicts` | `on`, `off` | `off` | whether every submission runs [after its conflicts](crate::Submission::after_conflicts) |
+    ///
+    /// # Errors
+    ///
+    /// - `NotFound` if there is no such device, and `Unavailable` if the backend cannot run here.
+    /// - `InvalidArgument` or `OutOfRange` for an unknown option, or a bad value.
     pub fn open(&self, uri: &str) -> Result<Device> {
         let (uri, name) = (Uri::parse(uri)?, self.name());
         let scheme = uri.scheme();
@@ -69,7 +78,11 @@ impl Registry {
         &self.0
     }
 
-    /// Opens `uri` with the driver that it names. See [`Driver::open`].
+    /// Opens `uri` with the driver that it names. 
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` if there is no such driver, or those of [`Driver::open`].
     pub fn open(&self, uri: &str) -> Result<Device> {
         let scheme = Uri::parse(uri)?.scheme();
         let driver = self.0.iter().find(|driver| driver.name() == scheme).ok_or_else(|| {
@@ -80,6 +93,10 @@ impl Registry {
     }
 
     /// Opens the first device of the first driver that has one.
+    ///
+    /// # Errors
+    ///
+    /// `Unavailable`, with each driver's reason.
     pub fn open_default(&self) -> Result<Device> {
         let mut reasons = String::new();
         for driver in &self.0 {

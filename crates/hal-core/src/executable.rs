@@ -10,6 +10,17 @@ use crate::sync::Mutex;
 use crate::{Buffer, Device, Kernel, KernelInfo, MemoryKind, Result, backend, ensure, error};
 
 /// Kernels loaded on a device, from [`Device::load`].
+///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// # let device = cpu_hal::open("cpu")?;
+/// let nothing = cpu_hal::Function::new("nothing", |_| Ok(()));
+/// let executable = cpu_hal::executable(&device, [nothing])?; // or `device.load(ptx)?`
+/// assert_eq!(executable.kernels().len(), 1);
+/// let kernel = executable.kernel("nothing")?;
+/// # Ok(()) }
+/// ```
+#[doc(alias("module", "CUmodule"))]
 #[derive(Clone)]
 pub struct Executable {
     loaded: Arc<Loaded>,
@@ -81,6 +92,10 @@ impl Executable {
     }
 
     /// The kernel at `index` of [`kernels`](Self::kernels).
+    ///
+    /// # Errors
+    ///
+    /// `OutOfRange` if there is none, or if the shape that it declares is past the device's limits.
     pub fn kernel_at(&self, index: usize) -> Result<Kernel> {
         let count = self.kernels().len();
         ensure!(
@@ -95,6 +110,11 @@ impl Executable {
     ///
     /// Kernels reach a global without declaring it, so nothing is inferred from their use of it:
     /// order them with a [barrier](crate::Recorder::barrier), and wait before a download.
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` if there is none.
+    #[doc(alias = "cuModuleGetGlobal")]
     pub fn global(&self, name: &str) -> Result<Buffer> {
         let mut globals = self.loaded.globals.lock();
         if let Some(allocation) = globals.get(name).and_then(Weak::upgrade) {

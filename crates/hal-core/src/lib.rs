@@ -17,6 +17,15 @@
 //! # Ok(()) }
 //! ```
 //!
+//! | in CUDA | here |
+//! |---|---|
+//! | context | [`Device`] |
+//! | stream | [`Queue`] |
+//! | graph | a [`CommandBuffer`] from [`Device::record_reusable`] |
+//! | launch | [`Recorder::dispatch`], [`Queue::dispatch`] |
+//! | event | [`Timepoint`] |
+//! | module, function | [`Executable`], [`Kernel`] |
+//!
 //! # Rules
 //!
 //! - **Handles** ([`Device`], [`Queue`], [`Buffer`], [`Executable`], [`Kernel`], [`CommandBuffer`],
@@ -32,7 +41,7 @@
 //!   waited for, awaited, or given to another submission on any queue of any device.
 //! - **Failure spreads.** Whatever waits for failed work fails with the same [`Error`].
 //!
-//! To write a backend, see [`backend`]. To see where the time goes, see [`trace`].
+//! [`semantics`] has all the rules. To write a backend, see [`backend`]. To see where the time goes, see [`trace`].
 
 // Marks the items that need a feature or a system.
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -40,6 +49,9 @@
 pub mod backend;
 #[cfg(feature = "dlpack")]
 pub mod dlpack;
+#[cfg(doc)]
+#[doc = include_str!("semantics.md")]
+pub mod semantics {}
 pub mod trace;
 
 mod channel;

@@ -14,8 +14,25 @@ use crate::{Device, Operand, Pod, Result, ensure, error};
 /// [`map`](Self::map)) take their place in program order: each first waits for the work, on any
 /// queue, that was submitted earlier and conflicts with it. So signal whatever that work is waiting
 /// for first. Whether the work succeeded is told by its [`Timepoint`](crate::Timepoint) alone.
+/// An access fails with:
+///
+/// - `FailedPrecondition` if the bytes are mapped, asleep or deallocated, or if a host call would
+///   wait for work that is ordered after it;
+/// - `OutOfRange` past the [backed](Self::backed_len) part;
+/// - `DeviceLost` after a fault.
 ///
 /// Dropping a buffer never waits. Its memory is pooled once the last work on it has finished.
+///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// # let device = cpu_hal::open("cpu")?;
+/// let buffer = device.upload(&[1u32, 2, 3, 4])?;
+/// let tail = buffer.slice(8..)?; // in bytes
+/// tail.upload(&[30u32, 40])?;
+/// assert_eq!(buffer.download::<u32>()?, [1, 2, 30, 40]);
+/// # Ok(()) }
+/// ```
+#[doc(alias = "CUdeviceptr")]
 #[derive(Clone)]
 pub struct Buffer {
     pub(crate) allocation: Arc<Allocation>,
@@ -48,12 +65,20 @@ impl Buffer {
     }
 
     /// A buffer over some of these bytes.
+    ///
+    /// # Errors
+    ///
+    /// `OutOfRange` unless the range is within the buffer.
     pub fn slice(&self, bytes: impl RangeBounds<usize>) -> Result<Buffer> {
         Ok(Self { allocation: self.allocation.clone(), range: sub_range(&self.range, bytes)? })
     }
 
     /// The device address of its first byte, for other libraries. It is valid while this handle
     /// lives and has not been given to [`dealloca`](crate::Queue::dealloca).
+    ///
+    /// # Errors
+    ///
+    /// `FailedPrecondition` before its alloca has finished, or after its dealloca.
     pub fn address(&self) -> Result<u64> {
         Ok(self.allocation.export()? + self.range.start as u64)
     }
@@ -69,6 +94,11 @@ impl Buffer {
     }
 
     /// Overwrites the whole buffer with `data`, and returns when every queue can see it.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the lengths differ. Otherwise it fails as [any access](Self) does.
+    #[doc(alias = "cuMemcpyHtoD")]
     pub fn upload<T: Pod>(&self, data: &[T]) -> Result<()> {
         let bytes: &[u8] = bytemuck::cast_slice(data);
         self.check_len("upload", bytes.len())?;
@@ -77,6 +107,12 @@ impl Buffer {
     }
 
     /// Copies the whole buffer to the host.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` unless it is a whole number of `T`s, and `ResourceExhausted` if the host
+    /// has no room. Otherwise it fails as [any access](Self) does.
+    #[doc(alias = "cuMemcpyDtoH")]
     pub fn download<T: Pod>(&self) -> Result<Vec<T>> {
         let mut data = self.room_on_host()?;
         self.download_into(&mut data)?;
@@ -84,6 +120,10 @@ impl Buffer {
     }
 
     /// Copies the whole buffer into `data`, which must be as long.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the lengths differ. Otherwise it fails as [any access](Self) does.
     pub fn download_into<T: Pod>(&self, data: &mut [T]) -> Result<()> {
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(data);
         self.check_len("download", bytes.len())?;
@@ -94,6 +134,20 @@ impl Buffer {
     /// Lends a pinned or managed buffer to the host as a slice, with no copy.
     ///
     /// Until the mapping is dropped, work that touches these bytes is refused.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let buffer = device.allocate_in(hal_core::MemoryKind::Pinned, 8)?;
+    /// device.queue(0).fill(&buffer, 7u32).send()?;
+    /// assert_eq!(*buffer.map::<u32>()?, [7, 7]); // waits for the fill
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `FailedPrecondition` for device memory, and `InvalidArgument` unless it is a whole number of
+    /// aligned `T`s. Otherwise it fails as [any access](Self) does.
     pub fn map<T: Pod>(&self) -> Result<Mapping<'_, T>> {
         Mapping::new(self)
     }

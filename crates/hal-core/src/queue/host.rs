@@ -22,6 +22,15 @@ impl Queue {
     /// A queue's calls, uploads and file transfers run one at a time, so the function must not wait
     /// for another of them. Waiting for work that is ordered after it is an error: to read what the
     /// queue has computed so far, use [`call_with`](Self::call_with).
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let hello = device.queue(0).call(|| Ok(println!("the queue has got this far")));
+    /// hello.send()?.wait()?;
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "cuLaunchHostFunc")]
     pub fn call(&self, function: impl FnOnce() -> Result<()> + Send + 'static) -> Submission {
         self.barrier().on_host(HostCall::Whole(Box::new(function)))
     }
@@ -59,11 +68,31 @@ impl Queue {
 
     /// Like [`call`](Self::call), but the submission ends when the function, or anyone it passes
     /// the [`Completion`] to, says so: before its work to let the queue go on, or long after.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let elsewhere = |completion: hal_core::Completion| {
+    ///     std::thread::spawn(move || completion.finish(Ok(())));
+    /// };
+    /// device.queue(0).call_deferred(elsewhere).send()?.wait()?;
+    /// # Ok(()) }
+    /// ```
     pub fn call_deferred(&self, function: impl FnOnce(Completion) + Send + 'static) -> Submission {
         self.barrier().on_host(HostCall::Deferred(Box::new(function)))
     }
 
     /// Overwrites all of `target` with `bytes`, which are kept until then rather than copied now.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let target = device.allocate(3)?;
+    /// device.queue(0).upload(vec![1, 2, 3], &target).send()?;
+    /// assert_eq!(target.download::<u8>()?, [1, 2, 3]);
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "cuMemcpyHtoDAsync")]
     pub fn upload(&self, bytes: impl AsRef<[u8]> + Send + 'static, target: &Buffer) -> Submission {
         let checked = target.check_len("upload", bytes.as_ref().len());
         self.transfer(checked, target, Access::Write, move |target| {
@@ -116,6 +145,7 @@ impl Queue {
     /// assert_eq!(first.wait()?, [7]); // or `first.await?`
     /// # Ok(()) }
     /// ```
+    #[doc(alias = "cuMemcpyDtoHAsync")]
     pub fn download<T: Pod + Send>(&self, source: &Buffer) -> Submission<Readback<Vec<T>>> {
         let checked = source.count::<T>().map(drop);
         if source.len() > SMALL_DOWNLOAD {

@@ -26,6 +26,18 @@ use crate::{Arg, Buffer, CommandBuffer, Device, Dimensions, Kernel, Pod, Recorde
 ///
 /// Each method starts a [`Submission`], which takes effect when it is [sent](Submission::send).
 /// By default a submission runs after the previous one on its queue, whether that failed or not.
+///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// # let device = cpu_hal::open("cpu")?;
+/// let (x, y) = (device.allocate(8)?, device.allocate(8)?);
+/// let queue = device.queue(0);
+/// queue.fill(&x, 7u32).send()?;
+/// queue.copy(&x, &y).send()?.wait()?; // after the fill
+/// assert_eq!(y.download::<u32>()?, [7, 7]);
+/// # Ok(()) }
+/// ```
+#[doc(alias("stream", "CUstream"))]
 #[derive(Clone)]
 pub struct Queue {
     device: Device,
@@ -54,17 +66,27 @@ impl Queue {
     }
 
     /// Runs a command buffer. If it has slots, [`bind`](Submission::bind) them.
+    #[doc(alias = "cuGraphLaunch")]
     pub fn submit(&self, commands: &CommandBuffer) -> Submission {
         let owned = self.device.check_owns("the command buffer", &commands.0.device);
         self.start(owned.map(|()| Execute::new(commands.clone(), self.index)))
     }
 
     /// Does nothing but wait and signal. Its timepoint is reached when the queue has got this far.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// device.queue(0).barrier().send()?.wait()?; // all that was sent to it before has ended
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias("cuStreamSynchronize", "cuEventRecord"))]
     pub fn barrier(&self) -> Submission {
         self.start(Ok(Barrier))
     }
 
     /// Runs one [`Recorder::fill`].
+    #[doc(alias = "cuMemsetD32Async")]
     pub fn fill<T: Pod>(&self, target: &Buffer, value: T) -> Submission {
         self.one_command(|rec| rec.fill(target, value))
     }
@@ -75,15 +97,30 @@ impl Queue {
     }
 
     /// Runs one [`Recorder::copy`].
+    #[doc(alias = "cuMemcpyAsync")]
     pub fn copy(&self, source: &Buffer, target: &Buffer) -> Submission {
         self.one_command(|rec| rec.copy(source, target))
     }
 
     /// Runs one [`Recorder::dispatch`].
     ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let double = cpu_hal::kernel(&device, "double", |group| {
+    ///     Ok(group.buffer::<u32>(0)?[group.index()].update(|item| 2 * item))
+    /// })?;
+    /// let items = device.upload(&[1u32, 2, 3])?;
+    /// // SAFETY: each workgroup touches only its own item.
+    /// unsafe { device.queue(0).dispatch(&double, 3, hal_core::args![items]) }.send()?.wait()?;
+    /// assert_eq!(items.download::<u32>()?, [2, 4, 6]);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Safety
     ///
     /// As for [`Recorder::dispatch`].
+    #[doc(alias("launch", "cuLaunchKernel"))]
     pub unsafe fn dispatch(
         &self,
         kernel: &Kernel,
@@ -99,6 +136,17 @@ impl Queue {
     ///
     /// The buffer can be recorded and bound at once; work that uses it waits for the alloca, and
     /// fails if it does. Dropping it instead of a dealloca frees it once its work has finished.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let queue = device.queue(0);
+    /// let (scratch, _) = queue.alloca(1024).send()?;
+    /// queue.fill(&scratch, 0u32).send()?;
+    /// queue.dealloca(&scratch).send()?.wait()?;
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "cuMemAllocAsync")]
     pub fn alloca(&self, len: usize) -> Submission<(Buffer, Timepoint)> {
         let done = Timepoint::new();
         let allocation = Allocation::transient(&self.device, len, done.clone());
@@ -109,6 +157,7 @@ impl Queue {
     /// Frees the whole of an [`alloca`](Self::alloca)'s memory in queue order, after all work
     /// already sent that uses it. Later uses are refused, unless the dealloca fails. Memory that is
     /// lent through DLPack is refused.
+    #[doc(alias = "cuMemFreeAsync")]
     pub fn dealloca(&self, buffer: &Buffer) -> Submission {
         let owned = self.device.check_owns("the buffer", buffer.device());
         self.start(owned.map(|()| Dealloca::new(buffer.allocation.clone(), self.index)))

@@ -12,6 +12,17 @@ use crate::trace::{self, Activity};
 use crate::{Buffer, Result, Semaphore, Timepoint, error};
 
 /// A queue operation that has not been [sent](Self::send) yet.
+///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// # let device = cpu_hal::open("cpu")?;
+/// let (x, y) = (device.allocate(8)?, device.allocate(8)?);
+/// let copied = hal_core::Semaphore::new();
+/// let filled = device.queue(0).fill(&x, 7u32).send()?;
+/// device.queue(1).copy(&x, &y).after(&filled).signal(&copied, 1).send()?;
+/// copied.at(1).wait()?;
+/// # Ok(()) }
+/// ```
 #[must_use = "nothing happens until `send` is called"]
 pub struct Submission<T = Timepoint> {
     queue: Queue,
@@ -65,6 +76,7 @@ impl<T> Submission<T> {
     /// Runs only after `point` is reached, and fails without running if that fails first.
     ///
     /// The work that will reach `point` may be on any queue or device, and need not be sent yet.
+    #[doc(alias = "cuStreamWaitEvent")]
     pub fn after(self, point: &Timepoint) -> Self {
         match point.outcome() {
             Some(Ok(())) => self,

@@ -46,7 +46,11 @@ impl Semaphore {
         Timepoint { timeline: self.0.clone(), value }
     }
 
-    /// The value now, or the failure.
+    /// The value now.
+    ///
+    /// # Errors
+    ///
+    /// Its failure, if it has failed.
     pub fn value(&self) -> Result<u64> {
         let timeline = &self.0;
         let mut wakeups = Wakeups::default();
@@ -59,7 +63,9 @@ impl Semaphore {
 
     /// Raises the semaphore to `value`, and starts the work that was waiting for that.
     ///
-    /// It is an error if the semaphore has failed or is already past `value`.
+    /// # Errors
+    ///
+    /// Its failure if it has failed, and `InvalidArgument` if it is already past `value`.
     pub fn signal(&self, value: u64) -> Result<()> {
         self.0.failure().cloned().map_or(Ok(()), Err)?;
         let now = self.0.value();

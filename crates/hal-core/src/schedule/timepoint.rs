@@ -14,6 +14,21 @@ use crate::Result;
 ///
 /// Block on it, `.await` it on any executor, or give it to [`after`](crate::Submission::after).
 /// Work runs whether or not anyone waits. Once reached, a timepoint never fails.
+///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// # let device = cpu_hal::open("cpu")?;
+/// use std::time::Duration;
+/// use hal_core::{ErrorKind, Semaphore, Timepoint};
+///
+/// let never = Semaphore::new();
+/// let done = device.queue(0).barrier().send()?;
+/// assert_eq!(Timepoint::any([&never.at(1), &done]).wait()?, 1);
+/// let timeout = never.at(1).wait_timeout(Duration::from_millis(1));
+/// assert_eq!(timeout.unwrap_err().kind(), ErrorKind::DeadlineExceeded);
+/// # Ok(()) }
+/// ```
+#[doc(alias("event", "CUevent", "fence"))]
 #[derive(Clone)]
 pub struct Timepoint {
     pub(super) timeline: Arc<Timeline>,
@@ -27,17 +42,27 @@ impl Timepoint {
     }
 
     /// Blocks until the timepoint is reached or fails.
+    ///
+    /// # Errors
+    ///
+    /// - The error of the work, or of the semaphore, if that failed.
+    /// - `FailedPrecondition` in a host call or destructor that the work is ordered after.
+    #[doc(alias = "cuEventSynchronize")]
     pub fn wait(&self) -> Result<()> {
         self.wait_timeout(Duration::MAX)
     }
 
-    /// Like [`wait`](Self::wait), but gives up with
-    /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded). The work goes on.
+    /// Like [`wait`](Self::wait), but gives up after `timeout`. The work goes on.
+    ///
+    /// # Errors
+    ///
+    /// `DeadlineExceeded`, or the error of the work.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
         self.outcome().unwrap_or_else(|| Self::all([self]).wait_timeout(timeout))
     }
 
     /// The outcome so far, without blocking.
+    #[doc(alias = "cuEventQuery")]
     pub fn query(&self) -> Poll<Result<()>> {
         match self.advance(&mut Wakeups::default()) {
             Status::Settled(outcome) => Poll::Ready(outcome),

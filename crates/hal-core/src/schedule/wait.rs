@@ -55,40 +55,20 @@ impl Wait<()> {
         let join =
             (points.len() > MAX_WATCHED).then(|| Join::new(points.drain(..), Urgency::Relaxed));
         points.extend(join.as_ref().map(|join| join.done().clone()));
-        Self {
-            points,
-            quorum: Quorum::All,
-            output: drop,
-            watching: None,
-            is_patient: false,
-            _join: join,
-        }
+        let mut wait = Self::new(points, Quorum::All, drop);
+        wait._join = join;
+        wait
     }
 
     /// A wait for `point`, if there is one, to be reached or to fail.
     pub(super) fn end_of(point: Option<Timepoint>) -> Self {
-        let points = point.into_iter().collect();
-        Self {
-            points,
-            quorum: Quorum::AllEnded,
-            output: drop,
-            watching: None,
-            is_patient: false,
-            _join: None,
-        }
+        Self::new(point.into_iter().collect(), Quorum::AllEnded, drop)
     }
 }
 
 impl Wait<usize> {
     pub(super) fn any(points: Points) -> Self {
-        Self {
-            points,
-            quorum: Quorum::Any,
-            output: |index| index,
-            watching: None,
-            is_patient: false,
-            _join: None,
-        }
+        Self::new(points, Quorum::Any, |index| index)
     }
 }
 
@@ -103,13 +83,24 @@ impl Timepoint {
 }
 
 impl<T> Wait<T> {
+    fn new(points: Points, quorum: Quorum, output: fn(usize) -> T) -> Self {
+        Self { points, quorum, output, watching: None, is_patient: false, _join: None }
+    }
+
     /// Blocks until the wait ends.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Timepoint::wait`], and `InvalidArgument` for any of no timepoints.
     pub fn wait(self) -> Result<T> {
         self.wait_timeout(Duration::MAX)
     }
 
-    /// Like [`wait`](Self::wait), but gives up with
-    /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded).
+    /// Like [`wait`](Self::wait), but gives up after `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// `DeadlineExceeded`, or the error of the work.
     pub fn wait_timeout(self, timeout: Duration) -> Result<T> {
         self.block(timeout, Origin::User)
     }
