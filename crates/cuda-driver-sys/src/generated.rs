@@ -599,14 +599,6 @@ pub struct Api {
     >,
     /// `cuGreenCtxDestroy`
     pub cuGreenCtxDestroy: Option<unsafe extern "C" fn(hCtx: CUgreenCtx) -> CUresult>,
-    /// `cuGreenCtxGetDevResource`
-    pub cuGreenCtxGetDevResource: Option<
-        unsafe extern "C" fn(
-            hCtx: CUgreenCtx,
-            resource: *mut CUdevResource,
-            type_: CUdevResourceType,
-        ) -> CUresult,
-    >,
     /// `cuGreenCtxStreamCreate`
     pub cuGreenCtxStreamCreate: Option<
         unsafe extern "C" fn(
@@ -948,7 +940,6 @@ impl Api {
                 cuDevResourceGenerateDesc: function(lookup(c"cuDevResourceGenerateDesc")),
                 cuGreenCtxCreate: function(lookup(c"cuGreenCtxCreate")),
                 cuGreenCtxDestroy: function(lookup(c"cuGreenCtxDestroy")),
-                cuGreenCtxGetDevResource: function(lookup(c"cuGreenCtxGetDevResource")),
                 cuGreenCtxStreamCreate: function(lookup(c"cuGreenCtxStreamCreate")),
                 cuCtxFromGreenCtx: function(lookup(c"cuCtxFromGreenCtx")),
                 cuStreamBeginCaptureToGraph: function(lookup(c"cuStreamBeginCaptureToGraph")),

@@ -34,6 +34,8 @@ fn main() -> ExitCode {
         placement::TESTS,
         faults::TESTS,
     ];
+    // This keeps the context, which takes a second to make, from one test to the next.
+    let _keeper = (!arguments.list).then(open);
     let trials = tests.concat().into_iter().map(|test| {
         Trial::ignorable_test(test.name, move || match unmet(test.need) {
             Some(reason) => Ok(Completion::ignored_with(reason)),

@@ -67,7 +67,7 @@ fn main() -> Result<()> {
     // SAFETY: the event is live, and of the same context.
     unsafe { interop::export_to_event(&queue, &copied, event.cu_event().cast()) }?;
     event.synchronize()?;
-    assert!(copied.query().is_ready());
+    copied.wait()?; // The event tells that the work has run, and this that it succeeded.
     assert_eq!(x.download::<f32>()?, Vec::from_iter((0..N).map(|i| (2 * i) as f32)));
     println!("shared a context, memory, streams and events with cudarc");
     Ok(())

@@ -78,7 +78,7 @@ impl Registry {
         &self.0
     }
 
-    /// Opens `uri` with the driver that it names. 
+    /// Opens `uri` with the driver that it names.
     ///
     /// # Errors
     ///

@@ -154,7 +154,6 @@ const CUDA: Library = Library {
         "cuDevResourceGenerateDesc",
         "cuGreenCtxCreate",
         "cuGreenCtxDestroy",
-        "cuGreenCtxGetDevResource",
         "cuGreenCtxStreamCreate",
         "cuCtxFromGreenCtx",
         "cuStreamBeginCaptureToGraph",

@@ -6,7 +6,7 @@ use cuda_driver_sys::{
     CUcontext, CUdevResource, CUdevResourceType, CUgreenCtx, CUgreenCtxCreate_flags, CUstream,
     CUstream_flags,
 };
-use hal_core::{Priority, QueueOptions, Result, ensure, error};
+use hal_core::{Priority, QueueOptions, Result, error};
 
 use super::{Context, Owned, call, get};
 
@@ -30,18 +30,11 @@ unsafe impl Send for Partition {}
 // SAFETY: as above.
 unsafe impl Sync for Partition {}
 
-/// The multiprocessors that a device has given to no queue.
+/// The multiprocessors that a device has given to no queue, in the smallest groups that its GPU has.
+///
+/// They are split once, when first needed, since only the groups of one split are sure not to overlap.
 #[derive(Default)]
-pub(crate) struct Unassigned(Mutex<Left>);
-
-#[derive(Default)]
-enum Left {
-    #[default]
-    All,
-    /// The driver splits only what a context has.
-    Some(Partition),
-    None,
-}
+pub(crate) struct Unassigned(Mutex<Option<Vec<CUdevResource>>>);
 
 impl Unassigned {
     /// The context for a queue with `options`. The `primary` one must be current.
@@ -55,58 +48,46 @@ impl Unassigned {
     }
 
     fn take(&self, context: &Context, count: u32) -> Result<Partition> {
-        let api = context.api();
-        let mut left = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut all = CUdevResource::default();
-        // SAFETY: these only write their result.
-        unsafe {
-            match &*left {
-                Left::All => {
-                    call!(api, cuDeviceGetDevResource?(context.device(), &raw mut all, SMS))?
-                }
-                Left::Some(rest) => {
-                    call!(api, cuGreenCtxGetDevResource?(rest.green.raw(), &raw mut all, SMS))?;
-                }
-                Left::None => {}
-            }
-        }
-        let available = multiprocessors(&all);
-        ensure!(
-            count <= available,
-            ResourceExhausted,
-            "{count} compute units are wanted, but {available} are outside partitions"
-        );
-        let (mut part, mut rest) = (CUdevResource::default(), CUdevResource::default());
-        let mut groups = 1;
-        // SAFETY: there is room for that many groups.
-        let split = unsafe {
-            call!(
-                api,
-                cuDevSmResourceSplitByCount?(
-                    &raw mut part,
-                    &raw mut groups,
-                    &all,
-                    &raw mut rest,
-                    0,
-                    count
-                )
-            )
+        let mut groups = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let groups = match &mut *groups {
+            Some(groups) => groups,
+            None => groups.insert(split(context)?),
         };
-        // What cannot be split off, as when rounding up would pass the end, is given whole.
-        if split.is_err() || groups == 0 {
-            (part, rest) = (all, CUdevResource::default());
-        }
-        let partition = Partition::new(context, part)?;
-        *left = match multiprocessors(&rest) {
-            0 => Left::None,
-            _ => Left::Some(Partition::new(context, rest)?),
+        let is_enough = |taken: &usize| multiprocessors(&groups[..*taken]) >= count;
+        let Some(taken) = (1..=groups.len()).find(is_enough) else {
+            let left = multiprocessors(groups);
+            return Err(error!(
+                ResourceExhausted,
+                "{count} compute units are wanted, but {left} are outside partitions"
+            ));
         };
+        let partition = Partition::new(context, &mut groups[..taken])?;
+        groups.drain(..taken);
         Ok(partition)
     }
 }
 
+/// All of the GPU's multiprocessors: equal groups, and then any that are left over.
+fn split(context: &Context) -> Result<Vec<CUdevResource>> {
+    let api = context.api();
+    let mut all = CUdevResource::default();
+    // SAFETY: this only writes its result.
+    unsafe { call!(api, cuDeviceGetDevResource?(context.device(), &raw mut all, SMS)) }?;
+    let mut count = multiprocessors(&[all]);
+    let mut groups = vec![CUdevResource::default(); count as usize];
+    let mut rest = CUdevResource::default();
+    // SAFETY: there is room for that many groups.
+    unsafe {
+        let out = groups.as_mut_ptr();
+        call!(api, cuDevSmResourceSplitByCount?(out, &raw mut count, &all, &raw mut rest, 0, 1))
+    }?;
+    groups.truncate(count as usize);
+    groups.extend((multiprocessors(&[rest]) > 0).then_some(rest));
+    Ok(groups)
+}
+
 impl Partition {
-    fn new(context: &Context, mut resource: CUdevResource) -> Result<Self> {
+    fn new(context: &Context, groups: &mut [CUdevResource]) -> Result<Self> {
         let api = context.api();
         let destroy = api.cuGreenCtxDestroy;
         let destroy =
@@ -115,11 +96,15 @@ impl Partition {
         let (mut description, mut green, mut raw) = Default::default();
         // SAFETY: each call writes its first argument, and the handle is new.
         unsafe {
-            call!(api, cuDevResourceGenerateDesc?(&raw mut description, &raw mut resource, 1))?;
+            let count = groups.len() as u32;
+            call!(
+                api,
+                cuDevResourceGenerateDesc?(&raw mut description, groups.as_mut_ptr(), count)
+            )?;
             call!(api, cuGreenCtxCreate?(&raw mut green, description, context.device(), flags))?;
             let green = Owned::new(context, green, destroy);
             call!(api, cuCtxFromGreenCtx?(&raw mut raw, green.raw()))?;
-            Ok(Self { green, raw, multiprocessors: multiprocessors(&resource) })
+            Ok(Self { green, raw, multiprocessors: multiprocessors(groups) })
         }
     }
 }
@@ -141,7 +126,7 @@ impl Placement {
     }
 }
 
-fn multiprocessors(resource: &CUdevResource) -> u32 {
+fn multiprocessors(groups: &[CUdevResource]) -> u32 {
     // SAFETY: the union is initialized, with zeros if by nothing else, and any bits are a count.
-    unsafe { resource.__bindgen_anon_1.sm.smCount }
+    groups.iter().map(|group| unsafe { group.__bindgen_anon_1.sm.smCount }).sum()
 }

@@ -90,7 +90,6 @@ const SINCE: &[(i32, &[&str])] = &[
             "cuFuncGetParamInfo",
             "cuGreenCtxCreate",
             "cuGreenCtxDestroy",
-            "cuGreenCtxGetDevResource",
         ],
     ),
     (12050, &["cuGreenCtxStreamCreate"]),

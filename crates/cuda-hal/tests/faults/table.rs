@@ -96,15 +96,18 @@ entries! { |fake|
     InContext cuCtxGetStreamPriorityRange[_: *mut c_int, highest: *mut c_int] { *highest = -5 }
     Anywhere cuThreadExchangeStreamCaptureMode[_: *mut CUstreamCaptureMode] {}
 
-    // A split leaves nothing over, and a partition is the same context as the GPU's primary one.
+    // A split gives groups of eight, and a partition is the same context as the GPU's primary one.
     Anywhere cuDeviceGetDevResource(optional)[_: CUdevice, out: *mut CUdevResource, _: CUdevResourceType] {
         (*out).__bindgen_anon_1.sm.smCount = fake.profile.multiprocessors as u32
     }
     Anywhere cuDevSmResourceSplitByCount(optional)[
-        out: *mut CUdevResource, _: *mut c_uint, _: *const CUdevResource, _: *mut CUdevResource,
-        _: c_uint, count: c_uint
+        out: *mut CUdevResource, count: *mut c_uint, _: *const CUdevResource, rest: *mut CUdevResource,
+        _: c_uint, _: c_uint
     ] {
-        (*out).__bindgen_anon_1.sm.smCount = count
+        let all = fake.profile.multiprocessors as u32;
+        *count = all / 8;
+        (0..*count as usize).for_each(|group| (*out.add(group)).__bindgen_anon_1.sm.smCount = 8);
+        (*rest).__bindgen_anon_1.sm.smCount = all % 8
     }
     Anywhere cuDevResourceGenerateDesc(optional)[_: *mut CUdevResourceDesc, _: *mut CUdevResource, _: c_uint] {}
     Anywhere cuGreenCtxCreate(optional)[out: *mut CUgreenCtx, _: CUdevResourceDesc, _: CUdevice, _: c_uint] {

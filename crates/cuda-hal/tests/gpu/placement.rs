@@ -59,10 +59,12 @@ fn partitions_keep_to_their_own_multiprocessors(device: &Device) -> Result<()> {
         let used = used_by(&queue)?;
         assert!(queue.compute_units() >= count);
         assert_eq!(used.len(), queue.compute_units() as usize, "of {count}");
+        let shared: Vec<_> = used.iter().filter(|sm| every.contains(*sm)).collect();
+        assert!(shared.is_empty(), "the partition of {count} overlaps others at {shared:?}");
         every.extend(used);
     }
-    every.sort_unstable();
-    assert_eq!(every, used_by(&device.queue(0))?);
+    assert_eq!(every.len(), all as usize);
+    assert_eq!(used_by(&device.queue(0))?.len(), all as usize, "an ordinary queue has them all");
     Ok(())
 }
 

@@ -123,6 +123,7 @@ impl Scheduler {
             if released.is_slow() && wakeups.is_patient {
                 released.drop_postponed(Some(self));
             } else if released.is_slow() {
+                wakeups.has_handed_over = true;
                 let scheduler = self.clone();
                 return self.workers.run(move || scheduler.retire_slowly(released, weight));
             }

@@ -10,6 +10,9 @@ use super::timeline::{Status, Timeline, Watch, WatchId};
 use super::wakeups::Wakeups;
 use crate::Result;
 
+/// How long a query waits for the worker that it has asked to drop what finished work held.
+const GRACE: Duration = Duration::from_millis(2);
+
 /// A moment to wait for: the end of a submission, or one value of a [`Semaphore`].
 ///
 /// Block on it, `.await` it on any executor, or give it to [`after`](crate::Submission::after).
@@ -61,13 +64,19 @@ impl Timepoint {
         self.outcome().unwrap_or_else(|| Self::all([self]).wait_timeout(timeout))
     }
 
-    /// The outcome so far, without blocking.
+    /// The outcome so far. It never waits for the device, and at most 2 ms for the destructors of
+    /// what finished work kept alive.
     #[doc(alias = "cuEventQuery")]
     pub fn query(&self) -> Poll<Result<()>> {
-        match self.advance(&mut Wakeups::default()) {
-            Status::Settled(outcome) => Poll::Ready(outcome),
-            _ => Poll::Pending,
+        let mut wakeups = Wakeups::default();
+        self.advance(&mut wakeups);
+        let is_being_released = wakeups.has_handed_over;
+        drop(wakeups);
+        // Work that the device has finished should read as finished, and most destructors are quick.
+        if is_being_released && !cfg!(loom) {
+            _ = self.wait_timeout(GRACE);
         }
+        self.outcome().map_or(Poll::Pending, Poll::Ready)
     }
 
     /// A wait that ends when all of `points` are reached, or as soon as one fails.

@@ -36,6 +36,8 @@ pub(super) struct Wakeups {
     spent: usize,
     /// Whether the caller may be kept by what is [slow](crate::slow) to drop.
     pub(super) is_patient: bool,
+    /// Whether it has left that to a worker instead.
+    pub(super) has_handed_over: bool,
 }
 
 impl Wakeups {
