@@ -192,6 +192,7 @@ fn a_job_whose_input_fails_does_not_finish_while_a_part_of_it_runs() {
         let failer = thread::spawn(move || semaphore.fail(failure()));
         let parts = rig.submit(0, "parts", &[&point], None);
         failer.join().unwrap();
+        rig.work();
         let issued = || rig.log().iter().filter(|entry| *entry == "issue parts").count();
         assert_eq!(parts.query().is_pending(), issued() == 1);
         rig.finished.store(true, SeqCst);
