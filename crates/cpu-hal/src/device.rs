@@ -67,6 +67,8 @@ fn describe(threads: usize) -> DeviceInfo {
     info.limits.shared_memory = 256 << 20; // All that an IREE kernel can declare.
     info.limits.cluster_workgroups = 1;
     info.features.cooperative_launch = true;
+    info.features.variables = true;
+    info.features.control_flow = true;
     info.features.queue_priorities = true;
     info.features.queue_partitions = true;
     info.features.growable_memory = cfg!(target_os = "linux");
@@ -150,10 +152,11 @@ unsafe impl backend::Device for CpuDevice {
     }
 
     fn prepare(&self, commands: &CommandList) -> Result<Box<dyn Any + Send + Sync>> {
-        for command in commands.iter() {
+        for (index, command) in commands.iter().enumerate() {
             if let Command::Native(native) = command {
                 Operation::of(&native)?;
             }
+            commands.bodies(index).iter().try_for_each(|body| self.prepare(body).map(drop))?;
         }
         Ok(Box::new(()))
     }

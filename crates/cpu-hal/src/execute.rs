@@ -34,30 +34,46 @@ impl Engine {
     ///
     /// They were recorded for this device, and `table` holds the addresses of their memory.
     pub(crate) unsafe fn run(&self, commands: &CommandList, table: &[u64]) -> Result<()> {
+        // SAFETY: the contract is the same.
+        hal_core::trace::issuing(commands).try_for_each(|it| unsafe { self.command(&it, table) })
+    }
+
+    /// The contract is that of [`run`](Self::run).
+    unsafe fn command(&self, command: &Command<'_>, table: &[u64]) -> Result<()> {
         let transfers = &self.transfers;
-        for command in hal_core::trace::issuing(commands) {
-            // SAFETY: hal-core has checked every region's bounds and alignment against that memory,
-            // and whoever recorded a dispatch or a native operation vouched for it.
-            unsafe {
-                match command {
-                    Command::Fill { target, pattern, width } => {
-                        transfers.fill(target.resolve(table), pattern, width);
-                    }
-                    Command::Copy { source, target } => {
-                        transfers.copy(source.resolve(table), target.resolve(table));
-                    }
-                    Command::Timestamp { target } => {
-                        transfers.write(target.resolve(table), &now().to_ne_bytes());
-                    }
-                    Command::Dispatch(dispatch) => self
-                        .dispatch(&dispatch, table)
-                        .map_err(|it| it.context(format_args!("kernel {:?}", dispatch.name)))?,
-                    Command::Native(native) => {
-                        self.native(&native, table).map_err(|it| it.context(native.name))?;
-                    }
-                    Command::Barrier => {}
-                    other => return Err(error!(Unsupported, "the CPU cannot run {other:?}")),
+        // SAFETY: hal-core has checked every region's bounds and alignment against that memory, and
+        // whoever recorded a dispatch or a native operation vouched for it.
+        unsafe {
+            match command {
+                &Command::Fill { target, pattern, width } => {
+                    transfers.fill(target.resolve(table), pattern, width);
                 }
+                Command::Copy { source, target } => {
+                    transfers.copy(source.resolve(table), target.resolve(table));
+                }
+                Command::Timestamp { target } => {
+                    transfers.write(target.resolve(table), &now().to_ne_bytes());
+                }
+                Command::Dispatch(dispatch) => self
+                    .dispatch(dispatch, table)
+                    .map_err(|it| it.context(format_args!("kernel {:?}", dispatch.name)))?,
+                Command::Native(native) => {
+                    self.native(native, table).map_err(|it| it.context(native.name))?;
+                }
+                Command::Loop(it) => {
+                    for _ in 0..it.max_turns(table) {
+                        if transfers.load(it.condition.resolve(table)) == 0 {
+                            break;
+                        }
+                        self.run(it.body, table)?;
+                    }
+                }
+                Command::Branch(it) => match transfers.load(it.condition.resolve(table)) {
+                    0 => self.run(it.otherwise, table)?,
+                    _ => self.run(it.then, table)?,
+                },
+                Command::Barrier => {}
+                other => return Err(error!(Unsupported, "the CPU cannot run {other:?}")),
             }
         }
         Ok(())
@@ -67,7 +83,12 @@ impl Engine {
     unsafe fn dispatch(&self, dispatch: &Dispatch<'_>, table: &[u64]) -> Result<()> {
         let entry = (dispatch.kernel as &dyn Any).downcast_ref::<Entry>();
         let entry = entry.ok_or_else(|| error!(InvalidArgument, "it is not a CPU kernel"))?;
+        let mut values = Vec::new();
+        let dispatch = &dispatch.resolve(table, &mut values)?;
         let workgroups: u64 = dispatch.grid.iter().map(|&count| u64::from(count)).product();
+        if workgroups == 0 {
+            return Ok(());
+        }
         let threads = self.workers.threads();
         hal_core::ensure!(
             !dispatch.launch.cooperative || workgroups <= threads as u64,

@@ -3,6 +3,8 @@
 use std::alloc::{self, Layout};
 use std::ptr::{self, NonNull};
 use std::slice;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -143,11 +145,23 @@ impl Transfers {
         }
     }
 
-    /// The two are equally long.
+    /// The two are equally long. One aligned word is copied atomically, as the host may be using it.
     pub(crate) unsafe fn copy(&self, source: Extent, target: Extent) {
         let _turn = lock(&self.0);
         // SAFETY: the bytes are valid, and it is our turn.
-        unsafe { pointer(source).copy_to(pointer(target), target.len) }
+        unsafe {
+            match word(source).zip(word(target)) {
+                Some((source, target)) => target.store(source.load(Acquire), Release),
+                None => pointer(source).copy_to(pointer(target), target.len),
+            }
+        }
+    }
+
+    /// `source` is one aligned word.
+    pub(crate) unsafe fn load(&self, source: Extent) -> u32 {
+        let _turn = lock(&self.0);
+        // SAFETY: the bytes are valid and aligned, and it is our turn.
+        unsafe { AtomicU32::from_ptr(pointer(source).cast()) }.load(Acquire)
     }
 
     pub(crate) unsafe fn read(&self, source: Extent) -> Vec<u8> {
@@ -161,6 +175,17 @@ impl Transfers {
         // SAFETY: the bytes are valid, and it is our turn.
         unsafe { slice::from_raw_parts_mut(pointer(target), target.len) }.copy_from_slice(bytes);
     }
+}
+
+/// `extent` as an atomic, if it is one aligned word.
+///
+/// # Safety
+///
+/// Its bytes are valid for `'a`.
+unsafe fn word<'a>(extent: Extent) -> Option<&'a AtomicU32> {
+    let is_word = extent.len == size_of::<u32>() && extent.address.is_multiple_of(4);
+    // SAFETY: the caller vouches for the bytes, and they are aligned.
+    is_word.then(|| unsafe { AtomicU32::from_ptr(pointer(extent).cast()) })
 }
 
 /// An empty extent may have any address, so it gets one that is non-null and aligned.

@@ -30,6 +30,7 @@ fn kernels(device: &Device) -> Result<Executable> {
     let (words, word) = (buffer(4), value(4));
     let functions = [
         function("mix", &[words, words, word, word], mix),
+        function("mix_packed", &[value(24)], mix_packed),
         function("ids", &[words], ids),
         function("delay", &[words, words, word], delay),
         function("widen", &[value(1), buffer(8), value(2), value(8), value(12), value(8)], widen),
@@ -44,6 +45,17 @@ fn mix(group: &Workgroup<'_>) -> Result<()> {
     let (n, k) = (group.value::<u32>(2)? as usize, group.value(3)?);
     for i in (64 * group.index()..n).take(64) {
         b[i].update(|b| b.wrapping_mul(k).wrapping_add(a[i].get()));
+    }
+    Ok(())
+}
+
+fn mix_packed(group: &Workgroup<'_>) -> Result<()> {
+    let packed = group.value::<[u64; 3]>(0)?;
+    let [a, b] = [0, 1].map(|at| std::ptr::with_exposed_provenance_mut::<u32>(packed[at] as usize));
+    let [.., n, k] = group.value::<[u32; 6]>(0)?;
+    for i in (64 * group.index()..n as usize).take(64) {
+        // SAFETY: whoever dispatches it declares `n` words at each address.
+        unsafe { *b.add(i) = (*b.add(i)).wrapping_mul(k).wrapping_add(*a.add(i)) };
     }
     Ok(())
 }

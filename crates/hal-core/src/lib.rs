@@ -89,7 +89,8 @@ pub use memory::Permission;
 pub use memory::{Buffer, Contents, HostBuffer, Mapping, MemoryKind, MemoryStats};
 pub use queue::{Priority, Queue, QueueOptions, Readback, Submission};
 pub use record::{
-    Arg, AsArg, Collective, CommandBuffer, ElementType, Operand, Recorder, Reduction, Slot,
+    Arg, AsArg, AsGrid, Collective, CommandBuffer, CommandStats, Count, ElementType, Operand,
+    Recorder, Reduction, Slot, Struct, Variable, uses,
 };
 pub use schedule::{Completion, Semaphore, Timepoint, Wait};
 pub use unreturned::take_drop_errors;

@@ -21,6 +21,7 @@
 //! | kernel | what each workgroup `(x, y, z)` of a grid `(X, Y, Z)` does |
 //! |---|---|
 //! | `mix(const u32 *a, u32 *b, u32 n, u32 k)` | `b[i] = b[i] * k + a[i]` for `i` in `64x..min(64x + 64, n)` |
+//! | `mix_packed(struct { const u32 *a; u32 *b; u32 n, k; })` | the same, with one argument |
 //! | `ids(u32 *out)` | `out[x + X * (y + Y * z)] += 1 + x + 1000 * y + 1000000 * z` |
 //! | `delay(const u32 *a, u32 *b, u32 micros)` | waits `micros` µs, then `b[0] = a[0]` |
 //! | `widen(u8 a, u64 *out, u16 b, u64 c, struct { u32 d, e, f; }, f64 g)` | `out[0..7] = a, b, c, d, e, f, bits(g)` |

@@ -1,11 +1,12 @@
 //! Writing a test once, and recording it in each of the four styles.
 
 use std::fmt;
+use std::mem::offset_of;
 use std::ops::{Deref, DerefMut, RangeBounds};
 
 use hal_core::{
     Arg, AsArg, Buffer, CommandBuffer, Device, Kernel, Operand, Order, Queue, Recorder, Result,
-    Slot, Submission, args,
+    Slot, Struct, Submission, args,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -117,6 +118,10 @@ impl Built {
     pub(crate) fn on(&self, queue: &Queue) -> Submission {
         queue.submit(&self.commands).bind(&self.table)
     }
+
+    pub(crate) fn prepare_on(&self, queue: &Queue) -> Submission {
+        queue.prepare(&self.commands).bind(&self.table)
+    }
 }
 
 /// An operand that owns its buffer.
@@ -165,5 +170,31 @@ impl<'a> From<&'a Place> for Operand<'a> {
 impl AsArg for Place {
     fn as_arg(&self) -> Arg<'_> {
         Operand::from(self).into()
+    }
+}
+
+/// The one argument of the kernel `mix_packed`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Packed {
+    pub(crate) a: u64,
+    pub(crate) b: u64,
+    pub(crate) n: u32,
+    pub(crate) k: u32,
+}
+
+// SAFETY: its fields are integers, with no padding between them.
+unsafe impl bytemuck::Zeroable for Packed {}
+// SAFETY: as above.
+unsafe impl bytemuck::Pod for Packed {}
+
+impl Packed {
+    pub(crate) const K: usize = offset_of!(Self, k);
+
+    /// For all of `a` and `b`, with `k` still to be given.
+    pub(crate) fn over<'a>(a: &'a Place, b: &'a Place) -> Struct<'a> {
+        Struct::new(&Self { n: (b.len() / 4) as u32, ..Self::default() })
+            .with(offset_of!(Self, a), a.read())
+            .with(offset_of!(Self, b), Operand::from(b))
     }
 }

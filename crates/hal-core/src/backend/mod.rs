@@ -24,9 +24,12 @@ pub use collectives::{CollectiveCall, CollectiveGroup, CollectiveOp};
 pub use place::DlpackPlace;
 pub use uri::Uri;
 
-pub use crate::ir::{Argument, Command, CommandList, Dispatch, Extent, Launch, Native, Region};
+pub use crate::ir::{
+    Argument, Branch, Command, CommandList, Descriptor, Dispatch, Extent, Launch, Loop, Native,
+    Region,
+};
 pub use crate::memory::with_room;
-pub use crate::record::record_native;
+pub use crate::record::{Counters, describe, record_native};
 pub use crate::unreturned::report_drop_error;
 use crate::{DeviceInfo, KernelInfo, MemoryKind, Occupancy, QueueOptions, Result, error};
 
@@ -146,6 +149,10 @@ pub unsafe trait Device: Any + Send + Sync {
 
     /// Checks a finished command list, and returns whatever should be kept beside it as
     /// [`Work::prepared`]. This is where to refuse a [`Native`] operation of another backend.
+    ///
+    /// A list with [loops](Command::Loop) or branches may be refused as
+    /// [`Unsupported`](crate::ErrorKind::Unsupported), here or by a [`Stream`] that has started
+    /// none of it. hal-core then runs those through the host.
     fn prepare(&self, commands: &CommandList) -> Result<Box<dyn Any + Send + Sync>>;
 
     /// Makes a stream that runs independently of the others.
@@ -214,6 +221,16 @@ pub trait Stream: Send {
         after: &[Arc<dyn Event>],
         work: Option<&Work<'_>>,
     ) -> Result<Arc<dyn Event>>;
+
+    /// Does what would slow the first [`submit`](Self::submit) of `work`, and runs none of it.
+    ///
+    /// # Safety
+    ///
+    /// - The commands were prepared by this stream's device.
+    /// - They, and the memory in the table, are valid during the call.
+    unsafe fn warm_up(&mut self, _work: &Work<'_>) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A command list with the addresses of one submission.
@@ -224,11 +241,13 @@ pub struct Work<'a> {
     pub commands: &'a Arc<CommandList>,
     /// What [`Device::prepare`] returned for them.
     pub prepared: &'a (dyn Any + Send + Sync),
-    /// The addresses that [`Region`]s are relative to.
+    /// The addresses that [`Region`]s are relative to, and the values of variables.
     pub table: &'a [u64],
     /// Whether the commands must run one after another, because slots alias and
     /// [`CommandList::dependencies`] therefore does not hold.
     pub serial: bool,
+    /// Where to count the slow things that it needs.
+    pub counters: &'a Counters,
 }
 
 /// A point in a [`Stream`].

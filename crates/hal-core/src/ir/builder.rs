@@ -1,10 +1,14 @@
 //! Making command lists.
 
 use std::any::Any;
+use std::collections::HashMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{CommandList, Grid, Group, Indices, NativeOp, Node, Op, Region, Stored, collectives};
+use super::{
+    CommandList, DispatchOp, Grid, Group, Indices, NativeOp, Node, Op, Patch, Patched, Region,
+    Stored, collectives,
+};
 use crate::kernel::Configured;
 use crate::{Result, ensure, error};
 
@@ -17,12 +21,18 @@ const MAX_GROUP_DEPTH: usize = 64;
 #[derive(Default)]
 pub(crate) struct Builder {
     list: CommandList,
-    /// Where the next command's regions begin.
-    first_region: usize,
-    /// Where the next dispatch's arguments begin.
-    first_argument: usize,
+    next: Starts,
     /// The innermost open group.
     group: Option<u32>,
+}
+
+/// Where the next command's parts begin in the list's arrays.
+#[derive(Default)]
+struct Starts {
+    regions: usize,
+    arguments: usize,
+    values: usize,
+    patches: usize,
 }
 
 impl Builder {
@@ -31,59 +41,67 @@ impl Builder {
 
     /// For a pass that rewrites all of `list`. It keeps the groups.
     pub(crate) fn rewriting(list: &CommandList) -> Self {
-        let mut builder = Self::for_part_of(list);
+        let mut builder = Self::default();
+        builder.list.reusable = list.reusable;
         builder.list.groups.clone_from(&list.groups);
         builder
     }
 
-    /// For some of the commands of `list`, as a backend will get them.
-    pub(crate) fn for_part_of(list: &CommandList) -> Self {
-        Self {
-            list: CommandList { reusable: list.reusable, ..Default::default() },
-            ..Self::default()
-        }
-    }
-
-    pub(crate) fn make_reusable(&mut self) {
-        self.list.reusable = true;
-    }
-
-    pub(crate) fn is_full(&self) -> bool {
-        let CommandList { nodes, regions, values, arguments, .. } = &self.list;
-        nodes.len().max(regions.len()).max(values.len()).max(arguments.len()) >= Self::CAPACITY
+    pub(crate) fn reusable() -> Self {
+        let mut builder = Self::default();
+        builder.list.reusable = true;
+        builder
     }
 
     pub(crate) fn finish(self) -> CommandList {
         self.list
     }
 
-    /// Declares bytes that the next command touches.
-    pub(crate) fn operand(&mut self, region: Region) {
+    /// Declares bytes that the next command touches, and returns their place among its regions.
+    pub(crate) fn operand(&mut self, region: Region) -> u32 {
         self.list.regions.push(region);
+        (self.list.regions.len() - 1 - self.next.regions) as u32
     }
 
     /// Passes the address of `region` to the next dispatch, which touches those bytes.
     pub(crate) fn buffer_argument(&mut self, region: Region) {
-        let position = self.list.regions.len() - self.first_region;
-        self.operand(region);
-        self.list.arguments.push(Stored::Buffer(position as u32));
+        let region = self.operand(region);
+        self.list.arguments.push(Stored::Buffer(region));
     }
 
-    /// Passes `bytes` to the next dispatch.
-    pub(crate) fn value_argument(&mut self, bytes: &[u8]) {
-        let bytes = Indices::append(&mut self.list.values, bytes.iter().copied());
-        self.list.arguments.push(Stored::Value(bytes));
+    /// Passes `bytes` to the next dispatch, and returns where they start among its values.
+    pub(crate) fn value_argument(&mut self, bytes: &[u8]) -> usize {
+        let at = self.list.values.len() - self.next.values;
+        self.list.values.extend_from_slice(bytes);
+        let own = Indices::tail(&self.list.values[self.next.values..], at);
+        self.list.arguments.push(Stored::Value(own));
+        at
+    }
+
+    /// Changes the next dispatch's values, from byte `at` on.
+    pub(crate) fn overwrite_value(&mut self, at: usize, bytes: &[u8]) {
+        self.list.values[self.next.values + at..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    /// Has each submission put what its table holds for `region` into the next dispatch.
+    pub(crate) fn patch(&mut self, region: Region, into: Patched) {
+        let region = self.operand(region);
+        self.list.patches.push(Patch { region, into });
     }
 
     pub(crate) fn dispatch(&mut self, kernel: &Arc<Configured>, grid: Grid) {
-        let kernels = &mut self.list.kernels;
+        let CommandList { kernels, arguments, values, patches, .. } = &mut self.list;
         if !kernels.last().is_some_and(|last| Arc::ptr_eq(last, kernel)) {
             kernels.push(kernel.clone());
         }
-        let kernel = kernels.len() as u32 - 1;
-        let arguments = Indices::tail(&self.list.arguments, self.first_argument);
-        self.first_argument = self.list.arguments.len();
-        self.push(Op::Dispatch { kernel, grid, arguments });
+        let dispatch = DispatchOp {
+            kernel: kernels.len() as u32 - 1,
+            grid,
+            arguments: Indices::tail(arguments, self.next.arguments),
+            values: Indices::tail(values, self.next.values),
+            patches: Indices::tail(patches, self.next.patches),
+        };
+        self.push(Op::Dispatch(dispatch));
     }
 
     pub(crate) fn fill(&mut self, target: Region, pattern: u32, width: u8) {
@@ -108,6 +126,10 @@ impl Builder {
         }
     }
 
+    pub(super) fn join(&mut self) {
+        self.push(Op::Join);
+    }
+
     pub(crate) fn native(&mut self, name: &str, payload: Arc<dyn Any + Send + Sync>) {
         let native = self.add_native(NativeOp { name: name.into(), payload });
         self.push(Op::Native { native, is_collective: false });
@@ -124,36 +146,37 @@ impl Builder {
         self.push(Op::Native { native, is_collective: true });
     }
 
+    /// A loop, whose operands are those of [`Op::Loop`].
+    pub(crate) fn repeat(&mut self, body: CommandList, divisor: u32) {
+        let body = self.add_body(body);
+        self.push(Op::Loop { body, divisor });
+    }
+
+    /// A branch, whose operand is its condition.
+    pub(crate) fn branch(&mut self, then: CommandList, otherwise: CommandList) {
+        let then = self.add_body(then);
+        self.add_body(otherwise);
+        self.push(Op::Branch { then });
+    }
+
     fn add_native(&mut self, op: NativeOp) -> u32 {
         self.list.natives.push(op);
         self.list.natives.len() as u32 - 1
     }
 
+    fn add_body(&mut self, body: CommandList) -> u32 {
+        self.list.bodies_size += body.size();
+        self.list.bodies.push(body);
+        self.list.bodies.len() as u32 - 1
+    }
+
     /// Adds a copy of command `index` of `from`, without its edges.
     pub(crate) fn append(&mut self, from: &CommandList, index: usize) {
-        self.append_as(from, index, from.op(index));
-    }
-
-    /// Adds a copy of dispatch `index` of `from`, over `grid`.
-    pub(crate) fn append_with_grid(&mut self, from: &CommandList, index: usize, grid: [u32; 3]) {
-        let mut op = from.op(index);
-        if let Op::Dispatch { grid: recorded, .. } = &mut op {
-            *recorded = Grid::Fixed(grid);
-        }
-        self.append_as(from, index, op);
-    }
-
-    fn append_as(&mut self, from: &CommandList, index: usize, op: Op) {
         self.list.regions.extend_from_slice(from.regions(index));
-        match op {
-            Op::Dispatch { kernel, grid, arguments } => {
-                for &argument in &from.arguments[arguments.range()] {
-                    match argument {
-                        Stored::Value(bytes) => self.value_argument(&from.values[bytes.range()]),
-                        Stored::Buffer(_) => self.list.arguments.push(argument),
-                    }
-                }
-                self.dispatch(&from.kernels[kernel as usize], grid);
+        match from.op(index) {
+            Op::Dispatch(dispatch) => {
+                self.list.patches.extend_from_slice(&from.patches[dispatch.patches.range()]);
+                self.copy_dispatch(from, dispatch, &from.values[dispatch.values.range()]);
             }
             Op::Native { native, is_collective } => {
                 let native = self.add_native(from.natives[native as usize].clone());
@@ -162,42 +185,79 @@ impl Builder {
             Op::Collective { collective } => {
                 self.collective(from.collectives[collective as usize].clone());
             }
-            Op::Fill { .. } | Op::Copy | Op::Barrier | Op::Timestamp => self.push(op),
+            Op::Loop { divisor, .. } => self.repeat(from.bodies(index)[0].clone(), divisor),
+            Op::Branch { .. } => {
+                self.branch(from.bodies(index)[0].clone(), from.bodies(index)[1].clone());
+            }
+            op @ (Op::Fill { .. } | Op::Copy | Op::Barrier | Op::Join | Op::Timestamp) => {
+                self.push(op);
+            }
         }
     }
 
+    /// Adds `dispatch` of `from` with `values` for its own. Its regions are the caller's to add.
+    pub(super) fn copy_dispatch(
+        &mut self,
+        from: &CommandList,
+        dispatch: DispatchOp,
+        values: &[u8],
+    ) {
+        self.list.arguments.extend_from_slice(&from.arguments[dispatch.arguments.range()]);
+        self.list.values.extend_from_slice(values);
+        self.dispatch(&from.kernels[dispatch.kernel as usize], dispatch.grid);
+    }
+
+    /// Refuses a `child` that [`inline`](Self::inline) has no room for.
+    pub(crate) fn check_room_for(&self, child: &CommandList) -> Result<()> {
+        let size = self.size() + child.size();
+        let limit = Self::CAPACITY;
+        ensure!(size < limit, OutOfRange, "together they are past the limit of {limit} commands");
+        let depths = (0..child.groups.len() as u32).map(|group| child.group_depth(Some(group)));
+        check_group_depth(self.group_depth(self.group) + depths.max().unwrap_or(0))
+    }
+
+    /// Adds all the commands and groups of `child`, which is on this list's table.
+    pub(crate) fn inline(&mut self, child: &CommandList) {
+        let outer = self.group;
+        let first_group = self.list.groups.len() as u32;
+        let moved = |group: Option<u32>| group.map(|group| first_group + group).or(outer);
+        for Group { name, parent } in &child.groups {
+            self.list.groups.push(Group { name: name.clone(), parent: moved(*parent) });
+        }
+        for (index, node) in child.nodes.iter().enumerate() {
+            self.group = moved(node.group);
+            self.append(child, index);
+        }
+        self.group = outer;
+    }
+
     fn push(&mut self, op: Op) {
-        let regions = Indices::tail(&self.list.regions, self.first_region);
-        self.first_region = self.list.regions.len();
-        self.list.nodes.push(Node { op, regions, edges: Indices::default(), group: self.group });
+        let CommandList { nodes, regions, arguments, values, patches, .. } = &mut self.list;
+        nodes.push(Node {
+            op,
+            regions: Indices::tail(regions, self.next.regions),
+            edges: Indices::default(),
+            group: self.group,
+        });
+        self.next = Starts {
+            regions: regions.len(),
+            arguments: arguments.len(),
+            values: values.len(),
+            patches: patches.len(),
+        };
+    }
+
+    fn last_node(&mut self) -> &mut Node {
+        self.list.nodes.last_mut().expect("a command has just been added")
     }
 
     /// Makes the latest command follow `earlier` ones, given latest first.
     pub(crate) fn follow(&mut self, earlier: impl IntoIterator<Item = u32>) {
-        self.set_dependencies(self.len() - 1, earlier);
-    }
-
-    pub(super) fn set_dependencies(
-        &mut self,
-        index: usize,
-        earlier: impl IntoIterator<Item = u32>,
-    ) {
-        self.list.nodes[index].edges = Indices::append(&mut self.list.edges, earlier);
-    }
-
-    /// Gives each region a table entry of its own, and returns the entries that they had.
-    pub(crate) fn renumber_entries(&mut self) -> Vec<u32> {
-        let regions = self.list.regions.iter_mut().zip(0..);
-        regions.map(|(region, own)| std::mem::replace(&mut region.entry, own)).collect()
+        self.last_node().edges = Indices::append(&mut self.list.edges, earlier);
     }
 
     pub(crate) fn open_group(&mut self, name: &str) -> Result<()> {
-        let open = std::iter::successors(self.group, |&it| self.list.groups[it as usize].parent);
-        ensure!(
-            open.count() < MAX_GROUP_DEPTH,
-            OutOfRange,
-            "groups nest at most {MAX_GROUP_DEPTH} deep"
-        );
+        check_group_depth(self.group_depth(self.group) + 1)?;
         self.list.groups.push(Group { name: name.into(), parent: self.group });
         self.group = Some(self.list.groups.len() as u32 - 1);
         Ok(())
@@ -221,6 +281,34 @@ impl Builder {
     pub(crate) fn enter_group(&mut self, group: Option<u32>) {
         self.group = group;
     }
+
+    /// Puts the next commands in a copy of `group` of `from`. `copies` has those made so far.
+    pub(crate) fn enter_copy_of_group(
+        &mut self,
+        from: &CommandList,
+        group: Option<u32>,
+        copies: &mut HashMap<u32, u32>,
+    ) {
+        let Some(group) = group else { return self.enter_group(None) };
+        if !copies.contains_key(&group) {
+            let Group { name, parent } = &from.groups[group as usize];
+            self.enter_copy_of_group(from, *parent, copies);
+            copies.insert(group, self.list.groups.len() as u32);
+            self.list.groups.push(Group { name: name.clone(), parent: self.group });
+        }
+        self.group = Some(copies[&group]);
+    }
+}
+
+impl CommandList {
+    fn group_depth(&self, group: Option<u32>) -> usize {
+        std::iter::successors(group, |&group| self.groups[group as usize].parent).count()
+    }
+}
+
+fn check_group_depth(depth: usize) -> Result<()> {
+    ensure!(depth <= MAX_GROUP_DEPTH, OutOfRange, "groups nest at most {MAX_GROUP_DEPTH} deep");
+    Ok(())
 }
 
 impl Deref for Builder {

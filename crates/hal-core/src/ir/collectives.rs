@@ -18,37 +18,43 @@ pub(crate) struct Recorded {
 }
 
 /// Has each channel lower its collectives, and adds it to `channels`.
-pub(crate) fn lower(list: Builder, channels: &mut Vec<Channel>) -> Result<Builder> {
+pub(crate) fn lower(list: &mut CommandList, channels: &mut Vec<Channel>) -> Result<()> {
+    list.bodies.iter_mut().try_for_each(|body| lower(body, channels))?;
     if list.collectives.is_empty() {
-        return Ok(list);
+        return Ok(());
     }
-    let mut lowered = Builder::rewriting(&list);
+    let mut lowered = Builder::rewriting(list);
     let mut index = 0;
     while index < list.len() {
         lowered.enter_group(list.group_of(index));
-        let Some(first) = collective_at(&list, index) else {
-            lowered.append(&list, index);
+        let Some(first) = collective_at(list, index) else {
+            lowered.append(list, index);
             index += 1;
             continue;
         };
         let is_ours = |channel: &Channel| Arc::ptr_eq(&channel.backend, &first.channel.backend);
         let mut ops = Vec::new();
-        while let Some(next) = collective_at(&list, index)
+        while let Some(next) = collective_at(list, index)
             && is_ours(&next.channel)
             && ops.len() < MAX_GATHERED
         {
             ops.push(next.op);
-            list.regions(index).iter().for_each(|&region| lowered.operand(region));
+            list.regions(index).iter().for_each(|&region| _ = lowered.operand(region));
             index += 1;
         }
         let name = if ops.len() == 1 { first.name } else { "collectives" };
         let payload = first.channel.backend.clone().lower(CollectiveGroup::new(ops))?;
         lowered.lowered_collectives(NativeOp { name: name.into(), payload: payload.into() });
-        if !channels.iter().any(is_ours) {
-            channels.push(first.channel.clone());
-        }
+        add_once(channels, &first.channel);
     }
-    Ok(lowered)
+    *list = lowered.finish();
+    Ok(())
+}
+
+pub(crate) fn add_once(channels: &mut Vec<Channel>, channel: &Channel) {
+    if !channels.iter().any(|known| Arc::ptr_eq(&known.backend, &channel.backend)) {
+        channels.push(channel.clone());
+    }
 }
 
 fn collective_at(list: &CommandList, index: usize) -> Option<&Recorded> {

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 
-use super::{CommandList, Grid, NativeOp, Op, Region, Stored};
+use super::{CommandList, DispatchOp, Grid, NativeOp, Op, Patch, Region, Stored};
 use crate::backend::Kernel;
 
 impl CommandList {
@@ -14,27 +14,51 @@ impl CommandList {
         match self.nodes[index].op {
             Op::Fill { pattern, width } => Command::Fill { target: regions[0], pattern, width },
             Op::Copy => Command::Copy { source: regions[0], target: regions[1] },
-            Op::Barrier => Command::Barrier,
+            Op::Barrier | Op::Join => Command::Barrier,
             Op::Timestamp => Command::Timestamp { target: regions[0] },
-            Op::Native { native, .. } => {
+            Op::Native { native, is_collective } => {
                 let NativeOp { name, payload } = &self.natives[native as usize];
-                Command::Native(Native { name, payload: &**payload, operands: regions })
-            }
-            Op::Collective { .. } | Op::Dispatch { grid: Grid::Indirect, .. } => {
-                unreachable!("the passes lower these before a backend gets the list")
-            }
-            Op::Dispatch { kernel, grid: Grid::Fixed(grid), arguments } => {
-                let kernel = &self.kernels[kernel as usize];
-                Command::Dispatch(Dispatch {
-                    name: &kernel.info.name,
-                    kernel: &*kernel.backend,
-                    launch: &kernel.launch,
-                    grid,
-                    arguments: &self.arguments[arguments.range()],
-                    regions,
-                    values: &self.values,
+                Command::Native(Native {
+                    name,
+                    payload: &**payload,
+                    operands: regions,
+                    is_collective,
                 })
             }
+            Op::Dispatch(op @ DispatchOp { grid: Grid::Direct(grid), .. }) => {
+                Command::Dispatch(self.dispatch(index, op, grid))
+            }
+            Op::Loop { body, divisor } => Command::Loop(Loop {
+                condition: regions[0],
+                counter: regions[1],
+                body: &self.bodies[body as usize],
+                limit: regions[2],
+                divisor,
+            }),
+            Op::Branch { then } => Command::Branch(Branch {
+                condition: regions[0],
+                then: &self.bodies[then as usize],
+                otherwise: &self.bodies[then as usize + 1],
+            }),
+            Op::Collective { .. } | Op::Dispatch(DispatchOp { grid: Grid::Indirect, .. }) => {
+                unreachable!("the passes lower these before a backend gets the list")
+            }
+        }
+    }
+
+    /// Command `index`, which is `op`, over `grid`.
+    #[inline]
+    pub(super) fn dispatch(&self, index: usize, op: DispatchOp, grid: [u32; 3]) -> Dispatch<'_> {
+        let kernel = self.kernel(op.kernel);
+        Dispatch {
+            name: &kernel.info.name,
+            kernel: &*kernel.backend,
+            launch: &kernel.launch,
+            grid,
+            arguments: &self.arguments[op.arguments.range()],
+            regions: self.regions(index),
+            values: &self.values[op.values.range()],
+            patches: &self.patches[op.patches.range()],
         }
     }
 }
@@ -70,6 +94,43 @@ pub enum Command<'a> {
         /// An aligned `u64` in pinned memory.
         target: Region,
     },
+    /// Repeats a body. Only for backends with [`control_flow`](crate::Features::control_flow).
+    Loop(Loop<'a>),
+    /// Runs one of two bodies. Only for those backends too.
+    Branch(Branch<'a>),
+}
+
+/// Runs `body` while `condition` is not zero, at most [`max_turns`](Self::max_turns) times.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Loop<'a> {
+    /// An aligned `u32`, to be read before each turn. The host may store to it at any time.
+    pub condition: Region,
+    /// An aligned `u32` of device memory, with any contents, in which the backend may count turns.
+    pub counter: Region,
+    /// One turn, which starts only once the turn before has ended. It may be empty.
+    pub body: &'a CommandList,
+    limit: Region,
+    divisor: u32,
+}
+
+impl Loop<'_> {
+    /// The most turns in a submission with `table`.
+    pub fn max_turns(&self, table: &[u64]) -> u32 {
+        self.limit.word(table).count().div_ceil(self.divisor)
+    }
+}
+
+/// Runs one of two bodies, either of which may be empty.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Branch<'a> {
+    /// An aligned `u32`. The host may store to it at any time.
+    pub condition: Region,
+    /// What runs unless that is zero.
+    pub then: &'a CommandList,
+    /// What runs if it is.
+    pub otherwise: &'a CommandList,
 }
 
 /// A kernel, its launch shape and its arguments.
@@ -80,11 +141,13 @@ pub struct Dispatch<'a> {
     pub kernel: &'a dyn Kernel,
     /// The shape of each workgroup.
     pub launch: &'a Launch,
-    /// How many workgroups to run: not zero, and within the device's limits.
+    /// How many workgroups to run: within the device's limits, and not zero unless
+    /// [`resolve`](Self::resolve) has made it so.
     pub grid: [u32; 3],
-    arguments: &'a [Stored],
-    regions: &'a [Region],
-    values: &'a [u8],
+    pub(super) arguments: &'a [Stored],
+    pub(super) regions: &'a [Region],
+    pub(super) values: &'a [u8],
+    pub(super) patches: &'a [Patch],
 }
 
 impl<'a> Dispatch<'a> {
@@ -134,6 +197,8 @@ pub struct Native<'a> {
     pub payload: &'a (dyn Any + Send + Sync),
     /// The bytes it touches, in the order declared.
     pub operands: &'a [Region],
+    /// Whether a channel made it, so that other ranks take part.
+    pub is_collective: bool,
 }
 
 impl fmt::Debug for Dispatch<'_> {

@@ -1,77 +1,94 @@
 //! Which earlier commands an access to a range of bytes must follow.
 //!
-//! The answer is exact for ordinary programs. Where exactness would take quadratic time, it errs
-//! toward more order, which is always right; those cases begin at [`CROWD`].
+//! The answer is exact for ordinary programs. Where many commands must each follow the same many,
+//! as in layers whose every kernel reads the whole layer before, those become one *join* that they
+//! all follow. That errs toward more order, which is always right, and keeps the work linear.
 
 use std::collections::BTreeMap;
 
 use super::{Access, Region};
 
-/// A read that spans more pieces than this counts as a write, which merges them; and a writer that
-/// follows more readers than this stands in for them from then on.
-const CROWD: usize = 256;
+/// More writers of one read's bytes than this, or more readers of one write's, become a join.
+const CROWD: usize = 32;
+
+/// A command's index, or past those the number of a join.
+pub(super) type Earlier = u32;
 
 pub(super) struct Hazards {
     /// The bytes touched so far, in disjoint pieces, by table entry and first byte.
     pieces: BTreeMap<(u32, usize), Piece>,
-    /// Linked lists of readers. Pieces share their tails, so splitting a piece copies nothing.
-    readers: Vec<Reader>,
+    crowds: Crowds,
 }
 
 #[derive(Clone, Copy)]
 struct Piece {
     end: usize,
-    writer: Option<u32>,
-    /// The head of the list of those that have read it since.
+    writer: Option<Earlier>,
+    /// The head of the list of those that have read it since. One of them follows the writer.
     readers: Option<u32>,
+}
+
+struct Crowds {
+    /// Linked lists of readers. Pieces share their tails, so splitting a piece copies nothing.
+    readers: Vec<Reader>,
+    joins: Vec<Join>,
+    first_join: Earlier,
 }
 
 #[derive(Clone, Copy)]
 struct Reader {
-    command: u32,
+    earlier: Earlier,
     next: Option<u32>,
 }
 
+/// Stands for all its members, which come before command `before`.
+pub(super) struct Join {
+    pub(super) members: Vec<Earlier>,
+    pub(super) before: u32,
+}
+
 impl Hazards {
-    pub(super) fn new() -> Self {
-        Self { pieces: BTreeMap::new(), readers: Vec::new() }
+    /// For a list of so many `commands`.
+    pub(super) fn new(commands: usize) -> Self {
+        let crowds = Crowds { readers: Vec::new(), joins: Vec::new(), first_join: commands as u32 };
+        Self { pieces: BTreeMap::new(), crowds }
     }
 
-    /// Notes that `command` touches `region`, and adds those that it must follow to `found`, which
-    /// may get repeats and `command` itself.
-    pub(super) fn access(&mut self, command: u32, region: &Region, found: &mut Vec<u32>) {
-        let (entry, start, end) = (region.entry, region.offset, region.offset + region.len);
+    /// The joins, in the order of their numbers.
+    pub(super) fn into_joins(self) -> Vec<Join> {
+        self.crowds.joins
+    }
+
+    /// Notes that `command` touches `region`, and adds what it must follow to `found`, which may get
+    /// repeats and `command` itself. A command's reads are to come before its writes.
+    pub(super) fn access(&mut self, command: u32, region: &Region, found: &mut Vec<Earlier>) {
+        let Region { entry, offset: start, access, .. } = *region;
+        let end = start + region.len;
         if start == end {
             return;
         }
         // The common case: the very range that an earlier command used.
         if let Some(piece) = self.pieces.get_mut(&(entry, start)).filter(|piece| piece.end == end) {
-            return piece.access(command, region.access, &mut self.readers, found);
+            return self.crowds.access(piece, command, access, found);
         }
         self.split(entry, start);
         self.split(entry, end);
         let within = (entry, start)..(entry, end);
-        let crowded = || self.pieces.range(within.clone()).nth(CROWD).is_some();
-        let mut untouched = Vec::new();
-        if region.access == Access::Write || crowded() {
+        if access == Access::Write {
             for (_, mut piece) in self.pieces.extract_if(within, |_, _| true) {
-                piece.access(command, Access::Write, &mut self.readers, found);
+                self.crowds.access(&mut piece, command, access, found);
             }
             self.pieces.insert((entry, start), Piece { end, writer: Some(command), readers: None });
-            return;
-        }
-        let mut at = start;
-        for (&(_, first), piece) in self.pieces.range_mut(within) {
-            untouched.push(at..first);
-            piece.access(command, Access::Read, &mut self.readers, found);
-            at = piece.end;
-        }
-        for gap in
-            untouched.into_iter().chain(std::iter::once(at..end)).filter(|gap| !gap.is_empty())
-        {
-            let mut piece = Piece { end: gap.end, writer: None, readers: None };
-            piece.access(command, Access::Read, &mut self.readers, found);
-            self.pieces.insert((entry, gap.start), piece);
+        } else if self.pieces.range(within.clone()).nth(CROWD).is_some() {
+            let pieces = self.pieces.extract_if(within, |_, _| true).map(|(_, piece)| piece);
+            let mut merged = self.crowds.merge(pieces, end, command);
+            self.crowds.access(&mut merged, command, access, found);
+            self.pieces.insert((entry, start), merged);
+        } else {
+            self.fill_gaps(entry, start, end);
+            for (_, piece) in self.pieces.range_mut(within) {
+                self.crowds.access(piece, command, access, found);
+            }
         }
     }
 
@@ -85,35 +102,88 @@ impl Hazards {
             self.pieces.insert((entry, at), rest);
         }
     }
+
+    /// Makes sure that pieces cover `start..end`, whose ends none straddles.
+    fn fill_gaps(&mut self, entry: u32, start: usize, end: usize) {
+        let mut at = start;
+        while at < end {
+            at = match self.pieces.range((entry, at)..(entry, end)).next() {
+                Some((&(_, first), piece)) if first == at => piece.end,
+                next => {
+                    let end = next.map_or(end, |(&(_, first), _)| first);
+                    self.pieces.insert((entry, at), Piece { end, writer: None, readers: None });
+                    end
+                }
+            };
+        }
+    }
 }
 
-impl Piece {
+impl Crowds {
     fn access(
         &mut self,
+        piece: &mut Piece,
         command: u32,
         access: Access,
-        readers: &mut Vec<Reader>,
-        found: &mut Vec<u32>,
+        found: &mut Vec<Earlier>,
     ) {
-        found.extend(self.writer);
-        if access == Access::Read {
-            readers.push(Reader { command, next: self.readers });
-            self.readers = Some(readers.len() as u32 - 1);
-            return;
+        if access == Access::Read || piece.readers.is_none() {
+            found.extend(piece.writer);
         }
-        let before = found.len();
-        let list = std::iter::successors(self.readers, |&reader| readers[reader as usize].next);
-        found.extend(list.map(|reader| readers[reader as usize].command));
-        if found.len() - before > CROWD {
-            let mut next = self.readers;
-            while let Some(reader) = next {
-                next = std::mem::replace(
-                    &mut readers[reader as usize],
-                    Reader { command, next: None },
-                )
-                .next;
+        match access {
+            Access::Read => self.add_reader(piece, command),
+            Access::Write => {
+                self.collect_readers(piece, command, found);
+                piece.writer = Some(command);
+                piece.readers = None;
             }
         }
-        (self.writer, self.readers) = (Some(command), None);
+    }
+
+    fn add_reader(&mut self, piece: &mut Piece, earlier: Earlier) {
+        self.readers.push(Reader { earlier, next: piece.readers });
+        piece.readers = Some(self.readers.len() as u32 - 1);
+    }
+
+    /// Adds the readers of `piece`, but for `command`, to `found`. A crowd of them is replaced by a
+    /// join, also for the pieces that share the list.
+    fn collect_readers(&mut self, piece: &Piece, command: u32, found: &mut Vec<Earlier>) {
+        let before = found.len();
+        let list = std::iter::successors(piece.readers, |&at| self.readers[at as usize].next);
+        found.extend(list.map(|at| self.readers[at as usize].earlier).filter(|&it| it != command));
+        if found.len() - before > CROWD {
+            let join = self.join(found.split_off(before), command);
+            found.push(join);
+            let mut next = piece.readers;
+            while let Some(at) = next {
+                let reader = &mut self.readers[at as usize];
+                next = reader.next;
+                if reader.earlier != command {
+                    *reader = Reader { earlier: join, next: None };
+                }
+            }
+        }
+    }
+
+    /// One piece, up to `end`, that has the writers and the readers of all of `pieces`.
+    fn merge(&mut self, pieces: impl Iterator<Item = Piece>, end: usize, command: u32) -> Piece {
+        let mut writers = Vec::new();
+        let mut readers = Vec::new();
+        for piece in pieces {
+            writers.extend(piece.writer);
+            self.collect_readers(&piece, command, &mut readers);
+        }
+        let mut merged = Piece { end, writer: Some(self.join(writers, command)), readers: None };
+        readers.sort_unstable();
+        readers.dedup();
+        readers.into_iter().for_each(|reader| self.add_reader(&mut merged, reader));
+        merged
+    }
+
+    fn join(&mut self, mut members: Vec<Earlier>, before: u32) -> Earlier {
+        members.sort_unstable();
+        members.dedup();
+        self.joins.push(Join { members, before });
+        self.first_join + self.joins.len() as u32 - 1
     }
 }

@@ -1,12 +1,13 @@
 //! The validated, backend-neutral command list, and the passes over it.
 //!
-//! A [`Builder`] is the only way to make a list. A pass reads one list and builds the next, in this
-//! order:
+//! A [`Builder`] is the only way to make a list. A loop or a branch is one command, whose *bodies*
+//! are lists of their own over the same table. The passes run in this order, bodies included:
 //!
 //! 1. [`collectives::lower`] gathers neighbouring collectives into native operations;
 //! 2. [`dependencies::link`] turns program order into edges;
 //! 3. `trace::Zones` adds timestamps, if tracing is on;
-//! 4. `record::steps` cuts the list wherever the host has to act.
+//! 4. `record::steps` cuts the list wherever the host has to act;
+//! 5. [`specialize`] writes one submission's values into a list, if the backend cannot.
 //!
 //! A backend reads the result as [`Command`]s.
 
@@ -14,7 +15,9 @@ mod builder;
 pub(crate) mod collectives;
 mod command;
 pub(crate) mod dependencies;
+pub(crate) mod graphviz;
 mod hazards;
+mod patch;
 mod region;
 
 use std::any::Any;
@@ -23,17 +26,20 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use self::builder::Builder;
-pub use self::command::{Argument, Command, Dispatch, Launch, Native};
+pub use self::command::{Argument, Branch, Command, Dispatch, Launch, Loop, Native};
 pub use self::dependencies::Order;
-pub(crate) use self::region::{Access, REPORTS, UPDATES};
+pub use self::patch::Descriptor;
+pub(crate) use self::patch::{Patch, Patched, VariableGrid, specialize};
+pub(crate) use self::region::{Access, REPORTS, Word};
 pub use self::region::{Extent, Region};
+use crate::Result;
 use crate::kernel::Configured;
 
 /// Commands in program order, with the dependencies between them.
 ///
 /// Running them one after another is always right. Commands name no addresses, only [`Region`]s of
 /// a table that each submission supplies, so one list serves every binding table.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct CommandList {
     // Flat arrays, so that recording a command allocates nothing of its own.
     nodes: Vec<Node>,
@@ -41,15 +47,19 @@ pub struct CommandList {
     regions: Vec<Region>,
     arguments: Vec<Stored>,
     values: Vec<u8>,
+    patches: Vec<Patch>,
     kernels: Vec<Arc<Configured>>,
     natives: Vec<NativeOp>,
     collectives: Vec<collectives::Recorded>,
+    bodies: Vec<CommandList>,
+    /// The sum of the bodies' [sizes](Self::size).
+    bodies_size: usize,
     groups: Vec<Group>,
     reusable: bool,
 }
 
 impl CommandList {
-    /// How many commands there are.
+    /// How many commands there are, not counting those in bodies.
     pub fn len(&self) -> usize {
         self.nodes.len()
     }
@@ -74,9 +84,20 @@ impl CommandList {
         &self.edges[self.nodes[index].edges.range()]
     }
 
-    /// Every region that command `index` names.
+    /// Every region that command `index` names, and an empty one for each variable that it reads.
+    /// Those of its bodies are not among them.
     pub fn regions(&self, index: usize) -> &[Region] {
         &self.regions[self.nodes[index].regions.range()]
+    }
+
+    /// The lists that command `index` runs: one for a loop, two for a branch, and otherwise none.
+    pub fn bodies(&self, index: usize) -> &[CommandList] {
+        &self.bodies[self.op(index).bodies()]
+    }
+
+    /// For a pass to replace them.
+    pub(crate) fn bodies_mut(&mut self, index: usize) -> &mut [CommandList] {
+        &mut self.bodies[self.nodes[index].op.bodies()]
     }
 
     pub(crate) fn op(&self, index: usize) -> Op {
@@ -87,8 +108,57 @@ impl CommandList {
         &self.kernels[kernel as usize]
     }
 
+    /// Whether `test` holds for this list or for a body at any depth.
+    pub(crate) fn any_list(&self, test: &mut impl FnMut(&Self) -> bool) -> bool {
+        test(self) || self.bodies.iter().any(|body| body.any_list(test))
+    }
+
+    /// Calls `visit` with each command's list and index, bodies included.
+    pub(crate) fn for_each_command(&self, visit: &mut impl FnMut(&Self, usize)) {
+        (0..self.len()).for_each(|index| visit(self, index));
+        self.bodies.iter().for_each(|body| body.for_each_command(visit));
+    }
+
+    /// Calls `check` with the source and the target of each copy, bodies included.
+    pub(crate) fn try_for_each_copy(
+        &self,
+        check: &mut impl FnMut(Region, Region) -> Result<()>,
+    ) -> Result<()> {
+        for index in 0..self.len() {
+            if let (Op::Copy, &[source, target]) = (self.op(index), self.regions(index)) {
+                check(source, target)?;
+            }
+        }
+        self.bodies.iter().try_for_each(|body| body.try_for_each_copy(check))
+    }
+
+    /// How many commands there are, bodies included.
+    pub(crate) fn command_count(&self) -> usize {
+        self.len() + self.bodies.iter().map(Self::command_count).sum::<usize>()
+    }
+
     pub(crate) fn has_natives(&self) -> bool {
-        !self.natives.is_empty()
+        self.any_list(&mut |list| !list.natives.is_empty())
+    }
+
+    pub(crate) fn has_patches(&self) -> bool {
+        self.any_list(&mut |list| !list.patches.is_empty())
+    }
+
+    pub(crate) fn has_bodies(&self) -> bool {
+        !self.bodies.is_empty()
+    }
+
+    /// How deep its bodies nest.
+    pub(crate) fn depth(&self) -> usize {
+        self.bodies.iter().map(|body| body.depth() + 1).max().unwrap_or(0)
+    }
+
+    /// What counts against [`Builder::CAPACITY`]: its longest array, and the sizes of its bodies.
+    pub(crate) fn size(&self) -> usize {
+        let Self { nodes, regions, values, arguments, groups, .. } = self;
+        let longest = nodes.len().max(regions.len()).max(values.len()).max(arguments.len());
+        longest.max(groups.len()) + self.bodies_size
     }
 
     /// The groups in the order they were opened, so each after its parent.
@@ -99,6 +169,12 @@ impl CommandList {
     /// The innermost group that holds command `index`.
     pub(crate) fn group_of(&self, index: usize) -> Option<u32> {
         self.nodes[index].group
+    }
+
+    /// Moves the list onto another table.
+    pub(crate) fn map_regions(&mut self, map: &mut impl FnMut(Region) -> Region) {
+        self.regions.iter_mut().for_each(|region| *region = map(*region));
+        self.bodies.iter_mut().for_each(|body| body.map_regions(map));
     }
 }
 
@@ -124,11 +200,7 @@ pub(crate) enum Op {
         width: u8,
     },
     Copy,
-    Dispatch {
-        kernel: u32,
-        grid: Grid,
-        arguments: Indices,
-    },
+    Dispatch(DispatchOp),
     Native {
         native: u32,
         is_collective: bool,
@@ -137,14 +209,45 @@ pub(crate) enum Op {
     Collective {
         collective: u32,
     },
+    /// Its regions are its condition, its counter and its limit, which is divided by `divisor`.
+    Loop {
+        body: u32,
+        divisor: u32,
+    },
+    /// Its region is its condition. The other body comes next.
+    Branch {
+        then: u32,
+    },
     Barrier,
+    /// Stands for many dependencies that many commands share. Unlike a barrier, it is not recorded.
+    Join,
     Timestamp,
+}
+
+impl Op {
+    fn bodies(self) -> Range<usize> {
+        match self {
+            Self::Loop { body, .. } => body as usize..body as usize + 1,
+            Self::Branch { then } => then as usize..then as usize + 2,
+            _ => 0..0,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct DispatchOp {
+    pub(crate) kernel: u32,
+    pub(crate) grid: Grid,
+    arguments: Indices,
+    values: Indices,
+    patches: Indices,
 }
 
 /// How many workgroups a dispatch runs.
 #[derive(Clone, Copy)]
 pub(crate) enum Grid {
-    Fixed([u32; 3]),
+    /// An axis that a [`Patch`] sets is 1 until then.
+    Direct([u32; 3]),
     /// The command's first region holds the counts. No backend sees that.
     Indirect,
 }
@@ -154,6 +257,7 @@ pub(crate) enum Grid {
 enum Stored {
     /// One of the command's own regions.
     Buffer(u32),
+    /// Some of the dispatch's own values.
     Value(Indices),
 }
 
@@ -172,7 +276,7 @@ pub(crate) struct Group {
 
 /// A range of one of the list's arrays. [`Builder::CAPACITY`] keeps their lengths within `u32`.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Indices {
+struct Indices {
     start: u32,
     end: u32,
 }

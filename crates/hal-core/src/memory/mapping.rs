@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicU32;
 
 use super::{Buffer, MemoryKind};
 use crate::{Pod, Result, ensure};
@@ -40,6 +41,56 @@ impl<'a, T: Pod> Mapping<'a, T> {
             "the buffer is not aligned to {alignment} bytes for `{name}`"
         );
         Ok(mapping)
+    }
+}
+
+impl Buffer {
+    /// A pinned buffer's words, for the host to use *while* work runs: to read what a
+    /// [loop](crate::Recorder::repeat_while) has produced so far, or to clear its condition. Unlike
+    /// [`map`](Self::map), this waits for nothing and holds up nothing.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// use std::sync::atomic::Ordering::Release;
+    ///
+    /// let running = device.allocate_in(hal_core::MemoryKind::Pinned, 4)?;
+    /// running.upload(&[1u32])?;
+    /// let mut rec = device.record();
+    /// rec.repeat_while(&running, u32::MAX, |_| Ok(()))?;
+    /// let done = device.queue(0).submit(&rec.finish()?).send()?;
+    /// // SAFETY: only the loop reads the word meanwhile.
+    /// let words = unsafe { running.atomics() }?;
+    /// words[0].store(0, Release);
+    /// done.wait()?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `FailedPrecondition` unless the memory is pinned, and `InvalidArgument` unless it is a whole
+    /// number of aligned words.
+    ///
+    /// # Safety
+    ///
+    /// While the host accesses a word through the result:
+    ///
+    /// - It is not mapped, uploaded or downloaded.
+    /// - Work touches it only as a condition, by a copy of that one word, or by a kernel's own
+    ///   32-bit loads and stores, which on the CPU are atomic.
+    pub unsafe fn atomics(&self) -> Result<&[AtomicU32]> {
+        ensure!(
+            self.kind() == MemoryKind::Pinned,
+            FailedPrecondition,
+            "only pinned memory can be shared with work that is running"
+        );
+        let count = self.count::<u32>()?;
+        let host = self.allocation.backing.lock().as_ref().and_then(|it| it.memory().host());
+        let Some(host) = host else { return Ok(&[]) };
+        let first = host.as_ptr().wrapping_add(self.range.start).cast::<AtomicU32>();
+        ensure!(first.is_aligned(), InvalidArgument, "the buffer is not aligned to 4 bytes");
+        // SAFETY: pinned memory is initialized, and stays for as long as any of its buffers.
+        Ok(unsafe { std::slice::from_raw_parts(first, count) })
     }
 }
 

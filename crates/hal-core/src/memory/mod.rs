@@ -9,6 +9,7 @@ mod host_buffer;
 mod loan;
 mod mapping;
 mod pool;
+mod scratch;
 #[cfg(unix)]
 mod sharing;
 pub(crate) mod staging;
@@ -25,6 +26,7 @@ pub(crate) use loan::Loan;
 pub use mapping::Mapping;
 pub use pool::with_room;
 pub(crate) use pool::{Pool, Shortage, Ticket};
+pub(crate) use scratch::{KeptScratch, QueueScratch, Scratch};
 #[cfg(unix)]
 pub use sharing::Permission;
 pub(crate) use standing::Standing;

@@ -1,27 +1,43 @@
-//! One submission of a command buffer.
+//! One submission of a command buffer: its table, and its way through the [`Step`]s.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use smallvec::SmallVec;
 
 use crate::backend::Work;
-use crate::memory::claim_all;
-use crate::record::{Segment, Source, Step};
+use crate::ir::Word;
+use crate::memory::{Scratch, claim_all};
+use crate::record::{Assignment, REPORT, Segment, Source, Step, Values};
 use crate::schedule::{Action, Admission, HEAVY, Issued, Need, Turn};
-use crate::{Buffer, CommandBuffer, MemoryKind, Result, Timepoint};
+use crate::trace::Zones;
+use crate::{Buffer, CommandBuffer, ErrorKind, MemoryKind, Result, Timepoint};
 
 pub(super) struct Execute {
     commands: CommandBuffer,
     queue: usize,
+    purpose: Purpose,
     bindings: SmallVec<[Buffer; 4]>,
+    assignments: Vec<Assignment>,
+    values: Values,
     serial: bool,
     channels_begun: usize,
-    next_step: usize,
-    /// The latest indirect dispatch. It has run by the time that the next one's counts are known.
-    indirect: Option<Box<Segment>>,
     reports: Option<Buffer>,
+    scratch: Option<Scratch>,
     /// When it was issued, if it is traced.
     issued: Option<Instant>,
+    next_step: usize,
+    /// For each loop that the host is in, outermost first.
+    turns_left: Vec<u32>,
+    /// The segments that were made for this submission alone, and may not have run yet.
+    specialized: Vec<Segment>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Run,
+    /// Only what makes a later run quick.
+    WarmUp,
 }
 
 impl Execute {
@@ -29,81 +45,222 @@ impl Execute {
         Self {
             commands,
             queue,
+            purpose: Purpose::Run,
             bindings: SmallVec::new(),
+            assignments: Vec::new(),
+            values: Values::new(),
             serial: false,
             channels_begun: 0,
-            next_step: 0,
-            indirect: None,
             reports: None,
+            scratch: None,
             issued: None,
+            next_step: 0,
+            turns_left: Vec::new(),
+            specialized: Vec::new(),
         }
+    }
+
+    pub(super) fn warming_up(commands: CommandBuffer, queue: usize) -> Self {
+        let assignments = commands.0.table.placeholders().collect();
+        Self { purpose: Purpose::WarmUp, assignments, ..Self::new(commands, queue) }
     }
 
     pub(super) fn bind(&mut self, buffer: &Buffer) {
         self.bindings.push(buffer.clone());
     }
 
+    pub(super) fn set(&mut self, assignment: Assignment) {
+        self.assignments.push(assignment);
+    }
+
+    /// Gets what the submission has to itself.
     fn begin(&mut self) -> Result<()> {
         let recorded = &*self.commands.0;
+        let device = &recorded.device;
         for channel in &recorded.channels {
             channel.backend.begin()?;
             self.channels_begun += 1;
         }
         if recorded.reports_len > 0 {
-            let (device, len) = (&recorded.device, recorded.reports_len);
-            self.reports = Some(device.allocate_in(MemoryKind::Pinned, len)?);
-            self.issued = recorded.zones.as_ref().map(|_| Instant::now());
+            let reports = device.allocate_in(MemoryKind::Pinned, recorded.reports_len)?;
+            if recorded.zones.is_some() && self.purpose == Purpose::Run {
+                Zones::clear(&mut reports.map()?);
+                self.issued = Some(Instant::now());
+            }
+            self.reports = Some(reports);
+        }
+        let len = recorded.table.scratch_len();
+        if len > 0 {
+            let lender = device.queues().scratch(self.queue);
+            self.scratch = Some(lender.lend(device, len, &recorded.scratch)?);
         }
         Ok(())
     }
 
-    /// # Safety
-    ///
-    /// `self` holds `segment`, and keeps it until the work has run.
-    unsafe fn run(&self, segment: &Segment, turn: &mut Turn<'_>) -> Result<Issued> {
-        let recorded = &*self.commands.0;
-        let all = &recorded.table.entries;
-        let mut table = SmallVec::<[u64; 32]>::new();
-        match (&segment.entries, &recorded.standing) {
-            (Some(some), _) => {
-                table.extend(some.iter().map(|&it| self.address(&all[it as usize].source)))
-            }
-            (None, None) => table.extend(all.iter().map(|entry| self.address(&entry.source))),
-            (None, Some(_)) => {
-                // An allocation never moves once work on it has been issued.
-                let first = || all.iter().map(|entry| self.address(&entry.source)).collect();
-                table.extend_from_slice(recorded.first_table.get_or_init(first));
-                for index in recorded.table.varying() {
-                    table[index] = self.address(&all[index].source);
+    /// Takes steps until one has put something on the stream, and says what the next needs of that.
+    fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Need> {
+        while let Some(step) = self.commands.0.steps.get(self.next_step) {
+            self.next_step += 1;
+            match step {
+                Step::Run(segment) => {
+                    self.specialized.extend(self.send(segment, [0; 3], turn)?);
+                    return Ok(segment.need());
                 }
+                Step::Offer(offer) => {
+                    if offer.is_refused.load(Relaxed) {
+                        continue;
+                    }
+                    match self.send(&offer.segment, [0; 3], turn) {
+                        Err(error) if error.kind() == ErrorKind::Unsupported => {
+                            offer.is_refused.store(true, Relaxed);
+                        }
+                        sent => {
+                            self.next_step = offer.end;
+                            return sent.map(|_| offer.segment.need());
+                        }
+                    }
+                }
+                Step::Indirect(segment) => {
+                    let counts = self.report()?;
+                    self.specialized.clear();
+                    if !counts.contains(&0) {
+                        let sent = self.send(segment, counts, turn);
+                        let sent = sent.map_err(|error| error.with_operation("dispatch_indirect"));
+                        self.specialized.extend(sent?);
+                        return Ok(segment.need());
+                    }
+                }
+                &Step::EnterLoop { limit, divisor } => {
+                    self.turns_left.push(self.word(limit).count().div_ceil(divisor));
+                }
+                &Step::Turn { exit } => {
+                    let [condition, ..] = self.report()?;
+                    self.specialized.clear();
+                    match self.turns_left.pop() {
+                        Some(left @ 1..) if condition != 0 => self.turns_left.push(left - 1),
+                        _ => self.next_step = exit,
+                    }
+                }
+                &Step::JumpIfZero(target) => {
+                    if let [0, ..] = self.report()? {
+                        self.next_step = target;
+                    }
+                }
+                &Step::Jump(target) => self.next_step = target,
             }
         }
-        let (commands, prepared) = (&segment.list, &*segment.prepared);
-        let work = Work { commands, prepared, table: &table, serial: self.serial };
-        // SAFETY: `Queue::submit` checked the device. `self` holds the commands and their memory,
-        // which its claims keep from a dealloca.
-        unsafe { turn.execute(Some(&work)) }?;
-        Ok(match recorded.steps.get(self.next_step) {
-            None => Issued::All,
-            Some(Step::Run(_)) => Issued::Part(Need::Order),
-            Some(Step::Indirect(_)) => Issued::Part(Need::Settled),
-        })
+        turn.wait().map(|()| Need::Order)
     }
 
-    fn address(&self, source: &Source) -> u64 {
-        let buffer = match source {
-            Source::Allocation(allocation) => return allocation.address(),
-            Source::Slot(slot) => Some(&self.bindings[*slot]),
-            Source::Updates => self.commands.0.updates.as_ref(),
-            Source::Reports => self.reports.as_ref(),
+    /// Shows the backend every segment that a run may send as it is.
+    fn warm_up(&mut self, turn: &mut Turn<'_>) -> Result<()> {
+        while let Some(step) = self.commands.0.steps.get(self.next_step) {
+            self.next_step += 1;
+            match step {
+                Step::Run(segment) if segment.prepared.is_some() => {
+                    self.send(segment, [0; 3], turn)?;
+                }
+                Step::Offer(offer) if !offer.is_refused.load(Relaxed) => {
+                    match self.send(&offer.segment, [0; 3], turn) {
+                        Ok(_) => self.next_step = offer.end,
+                        Err(error) if error.kind() == ErrorKind::Unsupported => {
+                            offer.is_refused.store(true, Relaxed);
+                        }
+                        Err(error) => return Err(error),
+                    }
+                }
+                _ => {}
+            }
+        }
+        // SAFETY: there is no work.
+        unsafe { turn.execute(None) }
+    }
+
+    /// Gives the stream one of the command buffer's segments, with `counts` for an indirect grid.
+    /// If that took a specialized copy, the caller keeps it until it has run.
+    fn send(
+        &self,
+        segment: &Segment,
+        counts: [u32; 3],
+        turn: &mut Turn<'_>,
+    ) -> Result<Option<Segment>> {
+        let recorded = &*self.commands.0;
+        let table = self.table(segment);
+        let specialize = || segment.specialize(&recorded.device, &table, counts);
+        let special = segment.prepared.is_none().then(specialize).transpose()?;
+        let Segment { list, prepared, .. } = special.as_ref().unwrap_or(segment);
+        let work = Work {
+            commands: list,
+            prepared: prepared.as_deref().expect("a specialized segment is prepared"),
+            table: &table,
+            serial: self.serial,
+            counters: &recorded.counters,
         };
-        buffer.map_or(0, |buffer| buffer.allocation.address() + buffer.range.start as u64)
+        // SAFETY: `Queue::submit` checked the device. `self` holds the commands and their memory,
+        // which its claims keep from a dealloca.
+        unsafe {
+            match self.purpose {
+                Purpose::Run => turn.execute(Some(&work)),
+                Purpose::WarmUp => turn.warm_up(&work),
+            }
+        }?;
+        Ok(special)
+    }
+
+    /// What the segment before has reported, which means that all that was sent has run.
+    fn report(&self) -> Result<[u32; 3]> {
+        self.commands.0.counters.count_host_step();
+        let reports = self.reports.as_ref().expect("a command buffer with steps has reports");
+        Ok(bytemuck::pod_read_unaligned(&reports.map()?[REPORT.range()]))
+    }
+
+    fn table(&self, segment: &Segment) -> SmallVec<[u64; 64]> {
+        let recorded = &*self.commands.0;
+        let all = || (0..recorded.table.entries.len()).map(|entry| self.word(entry).0);
+        match &segment.entries {
+            Some(some) => some.iter().map(|&entry| self.word(entry as usize).0).collect(),
+            None if !segment.list.is_reusable() => all().collect(),
+            None => {
+                // An allocation never moves once work on it has been issued.
+                let first = recorded.first_table.get_or_init(|| all().collect());
+                let mut table = SmallVec::from_slice(first);
+                recorded.table.varying().for_each(|entry| table[entry] = self.word(entry).0);
+                table
+            }
+        }
+    }
+
+    /// What this submission's table holds at `entry`.
+    fn word(&self, entry: usize) -> Word {
+        let recorded = &*self.commands.0;
+        let address = |buffer: Option<&Buffer>| {
+            buffer.map_or(0, |buffer| buffer.allocation.address() + buffer.range.start as u64)
+        };
+        let scratch = || address(self.scratch.as_ref().map(|scratch| &scratch.block));
+        Word(match &recorded.table.entries[entry].source {
+            Source::Allocation(allocation) => allocation.address(),
+            Source::Slot(slot) => address(Some(&self.bindings[*slot])),
+            Source::Updates => address(recorded.updates.as_ref()),
+            Source::Reports => address(self.reports.as_ref()),
+            Source::OwnScratch => scratch(),
+            Source::ChildScratch => scratch() + recorded.table.child_scratch_start() as u64,
+            Source::Variable(variable) => return self.values[*variable],
+            Source::Constant(value) => return *value,
+        })
+    }
+}
+
+impl Segment {
+    /// What the step after it needs of it.
+    fn need(&self) -> Need {
+        if self.reports { Need::Settled } else { Need::Order }
     }
 }
 
 impl Action for Execute {
     fn check(&mut self) -> Result<()> {
         self.serial = self.commands.0.check_bindings(&self.bindings)?;
+        self.values = self.commands.0.check_assignments(&self.assignments)?;
         Ok(())
     }
 
@@ -122,34 +279,25 @@ impl Action for Execute {
     }
 
     fn weight(&self) -> usize {
-        let list = &self.commands.0.list;
+        let recorded = &*self.commands.0;
         // A native operation is the user's code, and a collective may wait for the other ranks.
-        if list.has_natives() { HEAVY } else { list.len() }
+        let may_block = recorded.has_natives || self.purpose == Purpose::WarmUp;
+        if may_block { HEAVY } else { recorded.command_count }
     }
 
     fn issue(&mut self, turn: &mut Turn<'_>, _: &Timepoint) -> Result<Issued> {
         if self.next_step == 0 {
             self.begin()?;
         }
-        let recorded = &*self.commands.0;
-        while let Some(step) = recorded.steps.get(self.next_step) {
-            self.next_step += 1;
-            match step {
-                // SAFETY: the command buffer holds its steps.
-                Step::Run(segment) => return unsafe { self.run(segment, turn) },
-                Step::Indirect(index) => {
-                    let reports = self.reports.as_ref().expect("the counts need them").map()?;
-                    let segment =
-                        Segment::dispatch(&recorded.device, &recorded.list, *index, &reports)?;
-                    self.indirect = segment.map(Box::new);
-                }
-            }
-            if let Some(segment) = &self.indirect {
-                // SAFETY: it is replaced only once the next counts are known, and so it has run.
-                return unsafe { self.run(segment, turn) };
-            }
+        let need = match self.purpose {
+            Purpose::Run => self.advance(turn)?,
+            Purpose::WarmUp => self.warm_up(turn).map(|()| Need::Order)?,
+        };
+        if self.next_step < self.commands.0.steps.len() {
+            return Ok(Issued::Part(need));
         }
-        turn.wait().map(|()| Issued::All)
+        self.scratch.iter().for_each(Scratch::give_back);
+        Ok(Issued::All)
     }
 
     fn finish(&mut self, outcome: Result<()>) -> Result<()> {

@@ -72,6 +72,30 @@ impl Queue {
         self.start(owned.map(|()| Execute::new(commands.clone(), self.index)))
     }
 
+    /// Does now what would slow the first [`submit`](Self::submit) of `commands` to this queue, and
+    /// runs none of them. It allocates their [scratch](Recorder::scratch) memory, and on CUDA
+    /// builds and uploads their graph.
+    ///
+    /// Slots must be [bound](Submission::bind), best to buffers like those to come. A variable that
+    /// is not [set](Submission::set) takes the value nearest to 1 that it admits. Prepare the
+    /// command buffer with the most scratch memory first, since a larger block moves the others'.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let word = device.upload(&[1u32])?;
+    /// let mut rec = device.record_reusable();
+    /// rec.fill(&word, 2u32)?;
+    /// device.queue(0).prepare(&rec.finish()?).send()?.wait()?;
+    /// assert_eq!(word.download::<u32>()?, [1]);
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "cuGraphInstantiate", alias = "cuGraphUpload")]
+    pub fn prepare(&self, commands: &CommandBuffer) -> Submission {
+        let owned = self.device.check_owns("the command buffer", &commands.0.device);
+        self.start(owned.map(|()| Execute::warming_up(commands.clone(), self.index)))
+    }
+
     /// Does nothing but wait and signal. Its timepoint is reached when the queue has got this far.
     ///
     /// ```

@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use crate::backend::Stream;
+use crate::memory::QueueScratch;
 use crate::schedule::{Health, Scheduler};
 use crate::sync::Mutex;
 use crate::workers::Workers;
@@ -23,6 +24,7 @@ pub(crate) struct QueueSet {
 struct Slot {
     scheduler: Arc<Scheduler>,
     partition: Option<u32>,
+    scratch: QueueScratch,
 }
 
 impl QueueSet {
@@ -45,7 +47,7 @@ impl QueueSet {
         let stream = stream()?;
         let partition = stream.compute_units();
         let scheduler = Scheduler::new(stream, &self.health, &self.workers);
-        slot.get_or_init(|| Slot { scheduler, partition });
+        slot.get_or_init(|| Slot { scheduler, partition, scratch: QueueScratch::default() });
         *count += 1;
         Ok(*count - 1)
     }
@@ -57,6 +59,10 @@ impl QueueSet {
     /// How many compute units a queue has, if not all.
     pub(crate) fn partition(&self, index: usize) -> Option<u32> {
         self.slot(index).partition
+    }
+
+    pub(crate) fn scratch(&self, index: usize) -> &QueueScratch {
+        &self.slot(index).scratch
     }
 
     pub(crate) fn check_not_lost(&self) -> Result<()> {

@@ -7,9 +7,11 @@ use std::time::Duration;
 use super::execute::Execute;
 use super::timed::{self, Stopwatch};
 use super::{Queue, Readback};
+use crate::ir::Word;
+use crate::record::Assignment;
 use crate::schedule::{Action, HostCall, Job, Need, Place};
 use crate::trace::{self, Activity};
-use crate::{Buffer, Result, Semaphore, Timepoint, error};
+use crate::{Buffer, Pod, Result, Semaphore, Timepoint, Variable, error};
 
 /// A queue operation that has not been [sent](Self::send) yet.
 ///
@@ -71,6 +73,15 @@ impl<T> Submission<T> {
         buffers.into_iter().fold(self, |submission, buffer| {
             submission.edit_execute("a binding table", |execute| execute.bind(buffer))
         })
+    }
+
+    /// Gives one of the command buffer's [variables](Variable) its value for this submission. Every
+    /// one needs a value, and [`send`](Self::send) refuses any that is out of its range or that puts
+    /// a grid past a limit.
+    pub fn set<V: Pod>(self, variable: Variable<V>, value: V) -> Self {
+        let value = Word::of(bytemuck::bytes_of(&value));
+        let assignment = Assignment { variable: variable.id, value };
+        self.edit_execute("variables", |execute| execute.set(assignment))
     }
 
     /// Runs only after `point` is reached, and fails without running if that fails first.

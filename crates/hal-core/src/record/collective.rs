@@ -2,11 +2,11 @@
 
 use super::{Operand, Recorder};
 use crate::backend::CollectiveOp;
-use crate::ir::{self, Access, Region, UPDATES};
+use crate::ir::{self, Access, Region};
 use crate::{Channel, Result, ensure};
 
 /// Stands for the side of a collective that this rank does not use.
-const UNUSED: Region = Region { entry: UPDATES, access: Access::Read, offset: 0, len: 0 };
+const UNUSED: Region = Region::update(0, 0);
 
 /// An operation that the ranks of a [`Channel`] take part in together, for
 /// [`Recorder::collective`].
@@ -243,11 +243,17 @@ impl Recorder {
     /// them in the same order. Neighbouring sends and receives on one channel that do not depend on
     /// each other progress together, up to 2,048 of them, so a ring cannot deadlock.
     /// Submissions that use any of a device's channels must be ordered, alike on every rank.
+    ///
+    /// # Errors
+    ///
+    /// `OutOfRange` for a rank that the channel lacks. `InvalidArgument` if the operands' lengths do
+    /// not match, they overlap other than in place, or anything is another device's.
     pub fn collective(&mut self, channel: &Channel, collective: Collective<'_>) -> Result<()> {
         self.record(collective.name(), |rec| {
             rec.device.check_owns("the channel", channel.device())?;
             collective.check(channel.rank(), channel.count())?;
-            let (sides, alignment) = (collective.sides(channel.rank()), collective.alignment());
+            let sides = collective.sides(channel.rank());
+            let alignment = collective.alignment();
             sides
                 .iter()
                 .flatten()

@@ -3,13 +3,12 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use smallvec::SmallVec;
-
-use super::Recorder;
-use super::steps::{self, Step};
+use super::steps::{self, REPORT, Steps};
 use super::table::{Source, Table};
-use crate::ir::{self, CommandList, Op, Order, Region};
-use crate::memory::{Standing, overlap};
+use super::{Assignment, CommandStats, Counters, Recorder, Values};
+use crate::ir::graphviz::Graphviz;
+use crate::ir::{self, CommandList, Order, Region, VariableGrid};
+use crate::memory::{KeptScratch, Standing, overlap};
 use crate::slow::Slow;
 use crate::trace::Zones;
 use crate::{Buffer, Channel, Device, MemoryKind, Result, ensure};
@@ -21,22 +20,46 @@ const QUICK_TO_DROP: usize = 4096;
 ///
 /// It keeps its buffers, kernels and channels alive. It may be in flight several times at once, on
 /// several queues, with different binding tables.
+///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// # let device = cpu_hal::open("cpu")?;
+/// let mut rec = device.record_reusable();
+/// let target = rec.slot(4);
+/// rec.fill(target, 7u32)?;
+/// let commands = rec.finish()?;
+///
+/// for queue in 0..2 {
+///     let buffer = device.allocate(4)?;
+///     device.queue(queue).submit(&commands).bind([&buffer]).send()?;
+///     assert_eq!(buffer.download::<u32>()?, [7]);
+/// }
+/// # Ok(()) }
+/// ```
+#[doc(alias = "CUgraph", alias = "CUgraphExec")]
 #[derive(Clone)]
 pub struct CommandBuffer(pub(crate) Arc<Slow<Recorded>>);
 
 /// The fields drop in order: what the backend built goes before what it refers to.
 pub(crate) struct Recorded {
-    pub(crate) steps: SmallVec<[Step; 1]>,
-    pub(crate) list: Arc<CommandList>,
+    pub(crate) steps: Steps,
+    /// The commands with their edges, but with no timestamps and in one piece.
+    pub(super) list: Arc<CommandList>,
     pub(crate) table: Table,
+    variable_grids: Vec<VariableGrid>,
     /// The claims on the allocations that a reusable command buffer names directly.
     pub(crate) standing: Option<Standing>,
-    /// Its first submission's addresses, of which later ones change only a few.
+    /// Its first submission's table, of which later ones change only a few entries.
     pub(crate) first_table: OnceLock<Box<[u64]>>,
     pub(crate) updates: Option<Buffer>,
+    pub(crate) scratch: KeptScratch,
     /// The bytes of pinned memory that each submission needs for its reports.
     pub(crate) reports_len: usize,
     pub(crate) zones: Option<Zones>,
+    pub(crate) counters: Counters,
+    /// These two include the bodies.
+    pub(crate) command_count: usize,
+    pub(crate) has_natives: bool,
     order: Order,
     pub(crate) channels: Vec<Channel>,
     pub(crate) device: Device,
@@ -44,37 +67,80 @@ pub(crate) struct Recorded {
 
 impl CommandBuffer {
     pub(super) fn new(recorder: Recorder) -> Result<Self> {
-        let Recorder { device, list, table, order, updates, mut reports_len, .. } = recorder;
-        list.check_groups_closed()?;
-        let mut channels = Vec::new();
-        let mut list = ir::collectives::lower(list, &mut channels)?;
-        ir::dependencies::link(&mut list, order);
+        recorder.check_complete()?;
+        let order = recorder.order();
+        let Recorder { device, list, table, updates, mut channels, .. } = recorder;
         let mut list = list.finish();
-        let zones = Zones::instrument(&mut list, &mut reports_len);
-        let updates = (!updates.is_empty()).then(|| pin(&device, &updates)).transpose()?;
+        ir::collectives::lower(&mut list, &mut channels)?;
+        ir::dependencies::link(&mut list, order);
         let list = Arc::new(list);
-        let steps = steps::split(&device, &list)?;
-        let standing = list.is_reusable().then(|| {
-            let direct =
-                table.entries.iter().filter(|it| matches!(it.source, Source::Allocation(_)));
-            let touches = direct.filter_map(|entry| entry.touch(&[]));
-            Standing::new(touches.map(|(allocation, touch)| (allocation.clone(), touch)).collect())
-        });
+
+        let (zones, timed) = Zones::instrument(&list, REPORT.len).unzip();
+        let steps = steps::cut(&device, &timed.map_or_else(|| list.clone(), Arc::new))?;
+        let reports_len = match &zones {
+            Some(zones) => zones.reports_len(),
+            None if steps.len() > 1 => REPORT.len,
+            None => 0,
+        };
         let recorded = Recorded {
             steps,
-            list,
-            table,
-            standing,
+            variable_grids: table.variable_grids(&list)?,
+            standing: list.is_reusable().then(|| standing(&table)),
             first_table: OnceLock::new(),
-            updates,
+            updates: (!updates.is_empty()).then(|| pin(&device, &updates)).transpose()?,
+            scratch: KeptScratch::default(),
             reports_len,
             zones,
+            counters: Counters::default(),
+            command_count: list.command_count(),
+            has_natives: list.has_natives(),
+            list,
+            table,
             order,
             channels,
             device,
         };
         Ok(Self(Arc::new(Slow::when(recorded, Recorded::is_slow_to_drop))))
     }
+
+    /// How often its submissions have taken each slow path so far.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// # let step = device.record_reusable().finish()?;
+    /// device.queue(0).prepare(&step).send()?.wait()?;
+    /// let prepared = step.stats();
+    /// device.queue(0).submit(&step).send()?.wait()?;
+    /// assert_eq!(step.stats(), prepared); // a plain replay
+    /// # Ok(()) }
+    /// ```
+    pub fn stats(&self) -> CommandStats {
+        self.0.counters.read()
+    }
+
+    /// Its commands, and the order that was inferred between them, as text for Graphviz's `dot`.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let mut rec = device.record();
+    /// let (a, b) = (rec.slot(4), rec.slot(4));
+    /// rec.fill(a, 7u32)?;
+    /// rec.copy(a, b)?;
+    /// assert!(rec.finish()?.graphviz().contains("c0 -> c1"));
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "cuGraphDebugDotPrint")]
+    pub fn graphviz(&self) -> String {
+        Graphviz(&self.0.list).to_string()
+    }
+}
+
+fn standing(table: &Table) -> Standing {
+    let direct = table.entries.iter().filter(|it| matches!(it.source, Source::Allocation(_)));
+    let touches = direct.filter_map(|entry| entry.touch(&[]));
+    Standing::new(touches.map(|(allocation, touch)| (allocation.clone(), touch)).collect())
 }
 
 fn pin(device: &Device, bytes: &[u8]) -> Result<Buffer> {
@@ -84,10 +150,11 @@ fn pin(device: &Device, bytes: &[u8]) -> Result<Buffer> {
 }
 
 impl Recorded {
-    /// A reusable one may hold graphs, and a native operation holds the user's code.
+    /// A reusable one may hold graphs, as may one with bodies, and a native operation holds the
+    /// user's code.
     fn is_slow_to_drop(&self) -> bool {
-        let is_large = self.list.len() + self.table.entries.len() > QUICK_TO_DROP;
-        is_large || self.list.is_reusable() || self.list.has_natives()
+        let is_large = self.command_count + self.table.entries.len() > QUICK_TO_DROP;
+        is_large || self.list.is_reusable() || self.list.has_bodies() || self.has_natives
     }
 
     /// Validates a binding table, and says whether its aliasing makes the inferred edges too few.
@@ -98,18 +165,26 @@ impl Recorded {
         }
         let locate =
             |region: Region| self.table.entries[region.entry()].locate(bindings, &region.range());
-        for index in 0..self.list.len() {
-            if let (Op::Copy, &[source, target]) = (self.list.op(index), self.list.regions(index))
-                && let Some(((first, from), (second, to))) = locate(source).zip(locate(target))
-            {
+        self.list.try_for_each_copy(&mut |source, target| {
+            if let Some(((first, from), (second, to))) = locate(source).zip(locate(target)) {
                 ensure!(
                     !(Arc::ptr_eq(first, second) && overlap(&from, &to)),
                     InvalidArgument,
                     "with these bindings, a copy's source {from:?} overlaps its target {to:?}"
                 );
             }
-        }
+            Ok(())
+        })?;
         Ok(self.order == Order::Inferred)
+    }
+
+    /// Validates one submission's variables, and the grids that they make.
+    pub(crate) fn check_assignments(&self, assignments: &[Assignment]) -> Result<Values> {
+        let values = self.table.values(assignments)?;
+        for grid in &self.variable_grids {
+            grid.check(|entry| self.table.value(entry, &values))?;
+        }
+        Ok(values)
     }
 }
 

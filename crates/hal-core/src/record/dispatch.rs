@@ -1,16 +1,17 @@
 //! Recording dispatches, with their arguments checked against the kernel's parameters.
 
-use super::operand::ArgKind;
-use super::steps::COUNTS;
-use super::{Arg, Operand, Recorder};
-use crate::ir::{Access, Grid, Region};
-use crate::{Dimensions, Kernel, Param, Result, ensure, error};
+use super::arg::{ArgKind, Field};
+use super::steps::REPORT;
+use super::{Arg, AsGrid, Count, Operand, Recorder, Struct};
+use crate::ir::{Access, Grid, Patched, Region};
+use crate::{Kernel, Param, Result, ensure, error};
 
 /// CUDA's limit on a kernel's parameters, which is far above any use on other devices too.
 const MAX_ARGUMENT_BYTES: usize = 32764;
 
 impl Recorder {
-    /// Runs `kernel` once for each workgroup of `grid`.
+    /// Runs `kernel` once for each workgroup of `grid`, which may have
+    /// [variables](crate::Variable).
     ///
     /// ```
     /// # fn main() -> hal_core::Result<()> {
@@ -28,26 +29,53 @@ impl Recorder {
     /// # Ok(()) }
     /// ```
     ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` or `OutOfRange` if the arguments do not match the kernel's parameters, or
+    /// the grid is past a limit. A grid with variables is checked as each submission is sent.
+    ///
     /// # Safety
     ///
-    /// With these arguments the kernel is sound, touches only the bytes they name, and writes none
-    /// that is declared [`read`](crate::Buffer::read). Nothing that may overlap with it (work on
-    /// another queue, or its neighbours under [`Order::Explicit`](crate::Order::Explicit)) races
-    /// with it.
+    /// These hold for every submission: with any buffers in the slots, and any values that the
+    /// variables admit.
+    ///
+    /// - The kernel is sound with this grid and these arguments.
+    /// - It touches only the bytes that the arguments name, in [structs](Struct) and by
+    ///   [`uses`](crate::uses) included, and its executable's globals.
+    /// - It writes none that is declared [`read`](crate::Buffer::read).
+    /// - Under [`Order::Explicit`](crate::Order::Explicit), no command between the same two barriers
+    ///   races with it.
+    /// - No work on another queue races with it, nor does this command buffer when it is sent to two.
+    ///
+    /// Sending is safe, so it is this caller who answers for that last point, however the command
+    /// buffer is later sent. Keep it by ordering the submissions yourself, or by sending all that
+    /// share a buffer [`after_conflicts`](crate::Submission::after_conflicts). Before handing the
+    /// command buffer or its buffers to code that you do not control, open the device with
+    /// `after_conflicts=on`: then no submission can race with another.
+    #[doc(alias = "cuLaunchKernel")]
     pub unsafe fn dispatch(
         &mut self,
         kernel: &Kernel,
-        grid: impl Dimensions,
+        grid: impl AsGrid,
         args: &[Arg<'_>],
     ) -> Result<()> {
-        let grid = grid.xyz();
-        self.record("dispatch", |rec| {
-            rec.check_dispatch(kernel, Grid::Fixed(grid), args)?;
-            if !grid.contains(&0) {
-                rec.push_dispatch(kernel, Grid::Fixed(grid), args);
+        let grid = grid.counts();
+        self.record("dispatch", |rec| rec.dispatch_over(kernel, grid, args))
+    }
+
+    fn dispatch_over(&mut self, kernel: &Kernel, grid: [Count; 3], args: &[Arg<'_>]) -> Result<()> {
+        let fixed = grid.map(Count::fixed);
+        let known = if let [Some(x), Some(y), Some(z)] = fixed { Some([x, y, z]) } else { None };
+        self.check_dispatch(kernel, known, args)?;
+        grid.iter().try_for_each(|count| self.table.check_count(count))?;
+        if !fixed.contains(&Some(0)) {
+            for (axis, count) in grid.iter().enumerate().filter(|(_, it)| it.fixed().is_none()) {
+                let (region, divisor) = self.table.count(count);
+                self.list.patch(region, Patched::Grid { axis, divisor });
             }
-            Ok(())
-        })
+            self.push_dispatch(kernel, Grid::Direct(fixed.map(|count| count.unwrap_or(1))), args);
+        }
+        Ok(())
     }
 
     /// Like [`dispatch`](Self::dispatch), over the grid that the device finds in the first three
@@ -55,6 +83,11 @@ impl Recorder {
     ///
     /// The counts pass through the host, which does not hold up the submitter but leaves the queue
     /// idle for a moment. Counts that `dispatch` would refuse fail the submission at that point.
+    ///
+    /// # Errors
+    ///
+    /// Those of `dispatch`, and `OutOfRange` or `InvalidArgument` unless `counts` has three aligned
+    /// `u32`s.
     ///
     /// # Safety
     ///
@@ -67,41 +100,46 @@ impl Recorder {
     ) -> Result<()> {
         let counts = counts.into().with_access(Access::Read);
         self.record("dispatch_indirect", |rec| {
-            let (wanted, len) = (COUNTS.len, counts.len());
+            let wanted = REPORT.len;
+            let len = counts.len();
             ensure!(len >= wanted, OutOfRange, "the counts need {wanted} bytes, but have {len}");
             rec.table
                 .check(&rec.device, &counts, 4)
                 .map_err(|error| error.context("the counts"))?;
-            rec.check_dispatch(kernel, Grid::Indirect, args)?;
+            rec.check_dispatch(kernel, None, args)?;
 
             rec.list.operand(Region { len: wanted, ..rec.table.region(&counts, 4) });
             rec.push_dispatch(kernel, Grid::Indirect, args);
-            rec.reports_len = COUNTS.len;
             Ok(())
         })
     }
 
-    fn check_dispatch(&self, kernel: &Kernel, grid: Grid, args: &[Arg<'_>]) -> Result<()> {
+    /// `grid` is given if it is known yet.
+    fn check_dispatch(
+        &self,
+        kernel: &Kernel,
+        grid: Option<[u32; 3]>,
+        args: &[Arg<'_>],
+    ) -> Result<()> {
         let info = kernel.info();
         let check = || {
             self.device.check_owns("it", &kernel.device)?;
             kernel.check_workgroup_size()?;
-            if let Grid::Fixed(grid) = grid {
-                kernel.configured.check_grid(grid)?;
-            }
+            grid.map_or(Ok(()), |grid| kernel.configured.check_grid(grid))?;
             if let Some(params) = &info.params {
-                let (wanted, given) = (params.len(), args.len());
+                let wanted = params.len();
+                let given = args.iter().filter(|it| is_passed(it)).count();
                 ensure!(
                     wanted == given,
                     InvalidArgument,
                     "it takes {wanted} arguments, but was given {given}"
                 );
             }
-            let (mut bytes, params) = (0, info.params.as_deref());
-            for (index, arg) in args.iter().enumerate() {
-                let checked = self.check_argument(arg, params.map(|params| params[index]));
-                bytes +=
-                    checked.map_err(|error| error.context(format_args!("argument {index}")))?;
+            let mut bytes = 0usize;
+            for (index, (arg, param)) in with_params(kernel, args).enumerate() {
+                self.check_argument(arg, param)
+                    .map_err(|error| error.context(format_args!("argument {index}")))?;
+                bytes = bytes.saturating_add(arg.size());
             }
             ensure!(
                 bytes <= MAX_ARGUMENT_BYTES,
@@ -113,46 +151,111 @@ impl Recorder {
         check().map_err(|error| error.context(format_args!("kernel {:?}", info.name)))
     }
 
-    /// Returns the argument's size.
-    fn check_argument(&self, arg: &Arg<'_>, param: Option<Param>) -> Result<usize> {
-        let given = match arg.0 {
-            ArgKind::Buffer(_) => 8,
-            ArgKind::Value(bytes) => bytes.len(),
-        };
-        let problem = match (&arg.0, param) {
-            (ArgKind::Buffer(_), Some(Param::Value { size })) => {
-                format!("a {size}-byte value is wanted, but a buffer was given")
+    fn check_argument(&self, arg: &Arg<'_>, param: Option<Param>) -> Result<()> {
+        param.map_or(Ok(()), |param| check_fits(arg, param))?;
+        match &arg.0 {
+            ArgKind::Buffer(operand) | ArgKind::Uses(operand) => {
+                self.table.check(&self.device, operand, alignment(param))
             }
-            (ArgKind::Buffer(operand), _) => {
-                return self.table.check(&self.device, operand, alignment(param)).map(|()| given);
+            ArgKind::Value(_) => Ok(()),
+            ArgKind::Variable(variable) => self.table.check_variable(*variable),
+            ArgKind::Struct(it) => self.check_fields(it),
+            ArgKind::Described(descriptor, operand) => {
+                descriptor.check(&self.device, operand.len())?;
+                self.table.check(&self.device, operand, descriptor.alignment())
             }
-            (ArgKind::Value(_), Some(Param::Buffer { .. })) => {
-                format!("a buffer is wanted, but a {given}-byte value was given")
-            }
-            (ArgKind::Value(_), Some(Param::Value { size })) if size as usize != given => {
-                format!("{size} bytes are wanted, but a {given}-byte value was given")
-            }
-            (ArgKind::Value(_), Some(Param::Word)) if given != 8 => {
-                format!("a buffer or 8 bytes are wanted, but a {given}-byte value was given")
-            }
-            (ArgKind::Value(_), _) => return Ok(given),
-        };
-        Err(error!(InvalidArgument, "{problem}"))
+        }
+    }
+
+    fn check_fields(&self, Struct { bytes, fields }: &Struct<'_>) -> Result<()> {
+        let mut free_from = 0;
+        fields.iter().try_for_each(|Field { offset, value }| {
+            let mut check = || {
+                let is_field = !matches!(value.0, ArgKind::Struct(_) | ArgKind::Uses(_));
+                ensure!(is_field, InvalidArgument, "neither a struct nor `uses` can be a field");
+                ensure!(*offset >= free_from, InvalidArgument, "it overlaps the field before");
+                let size = value.size();
+                let len = bytes.len();
+                free_from = offset.saturating_add(size);
+                ensure!(free_from <= len, OutOfRange, "its {size} bytes end past the {len} of all");
+                self.check_argument(value, None)
+            };
+            check().map_err(|error| error.context(format_args!("the field at byte {offset}")))
+        })
     }
 
     fn push_dispatch(&mut self, kernel: &Kernel, grid: Grid, args: &[Arg<'_>]) {
-        let params = kernel.info().params.as_deref();
-        for (index, arg) in args.iter().enumerate() {
+        for (arg, param) in with_params(kernel, args) {
             match &arg.0 {
                 ArgKind::Buffer(operand) => {
-                    let alignment = alignment(params.map(|params| params[index]));
-                    self.list.buffer_argument(self.table.kernel_region(operand, alignment));
+                    self.list.buffer_argument(self.table.kernel_region(operand, alignment(param)));
                 }
-                ArgKind::Value(bytes) => self.list.value_argument(bytes),
+                ArgKind::Uses(operand) => {
+                    self.list.operand(self.table.kernel_region(operand, 1));
+                }
+                ArgKind::Value(bytes) => _ = self.list.value_argument(bytes),
+                ArgKind::Struct(Struct { bytes, fields }) => {
+                    let at = self.list.value_argument(bytes);
+                    fields.iter().for_each(|field| self.put(at + field.offset, &field.value));
+                }
+                ArgKind::Variable(_) | ArgKind::Described(..) => {
+                    let at = self.list.value_argument(&vec![0; arg.size()]);
+                    self.put(at, arg);
+                }
             }
         }
         self.list.dispatch(&kernel.configured, grid);
     }
+
+    /// Has `arg` written over the next dispatch's values, from byte `at` on.
+    fn put(&mut self, at: usize, arg: &Arg<'_>) {
+        let word = Patched::Value { at, len: arg.size() };
+        match &arg.0 {
+            ArgKind::Value(bytes) => self.list.overwrite_value(at, bytes),
+            ArgKind::Buffer(operand) => self.list.patch(self.table.kernel_region(operand, 1), word),
+            ArgKind::Variable(variable) => {
+                self.list.patch(self.table.variable_region(*variable), word)
+            }
+            &ArgKind::Described(descriptor, ref operand) => {
+                let region = self.table.kernel_region(operand, descriptor.alignment());
+                self.list.patch(region, Patched::Descriptor { at, descriptor: descriptor.clone() });
+            }
+            ArgKind::Struct(_) | ArgKind::Uses(_) => unreachable!("these are refused as fields"),
+        }
+    }
+}
+
+fn is_passed(arg: &Arg<'_>) -> bool {
+    !matches!(arg.0, ArgKind::Uses(_))
+}
+
+/// Each argument with its parameter, if it is passed and the kernel's parameters are known.
+fn with_params<'a, 'b>(
+    kernel: &'a Kernel,
+    args: &'a [Arg<'b>],
+) -> impl Iterator<Item = (&'a Arg<'b>, Option<Param>)> {
+    let mut params = kernel.info().params.as_deref().unwrap_or_default().iter();
+    args.iter().map(move |arg| (arg, if is_passed(arg) { params.next().copied() } else { None }))
+}
+
+fn check_fits(arg: &Arg<'_>, param: Param) -> Result<()> {
+    let given = arg.size();
+    let problem = match (matches!(arg.0, ArgKind::Buffer(_)), param) {
+        (true, Param::Value { size }) => {
+            format!("a {size}-byte value is wanted, but a buffer was given")
+        }
+        (false, Param::Buffer { .. }) => {
+            format!("a buffer is wanted, but a {given}-byte value was given")
+        }
+        (false, Param::Value { size }) if size as usize != given => {
+            format!("{size} bytes are wanted, but a {given}-byte value was given")
+        }
+        (false, Param::Word) if given != 8 => {
+            format!("a buffer or 8 bytes are wanted, but a {given}-byte value was given")
+        }
+        _ => return Ok(()),
+    };
+    Err(error!(InvalidArgument, "{problem}"))
 }
 
 fn alignment(param: Option<Param>) -> u32 {

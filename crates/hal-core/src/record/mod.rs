@@ -1,16 +1,26 @@
 //! Recording commands, and validating them.
 
+mod arg;
 mod collective;
 mod command_buffer;
+mod compose;
+mod control;
 mod dispatch;
 mod operand;
 mod recorder;
+mod stats;
 mod steps;
 mod table;
+mod variable;
 
+pub use arg::{Arg, AsArg, Struct, describe, uses};
 pub use collective::{Collective, ElementType, Reduction};
 pub use command_buffer::CommandBuffer;
-pub use operand::{Arg, AsArg, Operand, Slot};
+pub(crate) use command_buffer::Recorded;
+pub use operand::{Operand, Slot};
 pub use recorder::{Recorder, record_native};
-pub(crate) use steps::{Segment, Step};
+pub use stats::{CommandStats, Counters};
+pub(crate) use steps::{REPORT, Segment, Step};
 pub(crate) use table::Source;
+pub use variable::{AsGrid, Count, Variable};
+pub(crate) use variable::{Assignment, Values};

@@ -1,13 +1,14 @@
-//! What commands act on: ranges of buffers or slots, and kernel arguments.
+//! What commands act on: ranges of buffers or slots.
 
 use std::ops::{Range, RangeBounds};
 
 use crate::ir::Access;
 use crate::memory::sub_range;
-use crate::{Buffer, Pod, Result};
+use crate::{Buffer, Result};
 
-/// A stand-in for a buffer that each submission [binds](crate::Submission::bind), from
-/// [`Recorder::slot`](crate::Recorder::slot).
+/// A stand-in for memory that each submission supplies: a buffer that it
+/// [binds](crate::Submission::bind) to a [`Recorder::slot`](crate::Recorder::slot), or its
+/// [scratch](crate::Recorder::scratch) memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Slot {
     pub(super) recorder: u64,
@@ -28,6 +29,10 @@ impl Slot {
     }
 
     /// Some of the bytes of whatever is bound.
+    ///
+    /// # Errors
+    ///
+    /// `OutOfRange` unless they lie within the slot.
     pub fn slice(self, bytes: impl RangeBounds<usize>) -> Result<Slot> {
         let Range { start, end } = sub_range(&(self.start..self.end), bytes)?;
         Ok(Self { start, end, ..self })
@@ -86,14 +91,18 @@ impl<'a> Operand<'a> {
 
     /// Whether the two share a byte, as far as is known before slots are bound.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        let same_memory = match (self.target, other.target) {
+        self.has_memory_of(other) && crate::memory::overlap(&self.range(), &other.range())
+    }
+
+    /// Whether the two are of one allocation or one slot.
+    pub(super) fn has_memory_of(&self, other: &Self) -> bool {
+        match (self.target, other.target) {
             (Target::Buffer(a), Target::Buffer(b)) => {
                 std::sync::Arc::ptr_eq(&a.allocation, &b.allocation)
             }
             (Target::Slot(a), Target::Slot(b)) => a.entry == b.entry,
             _ => false,
-        };
-        same_memory && crate::memory::overlap(&self.range(), &other.range())
+        }
     }
 }
 
@@ -107,78 +116,4 @@ impl From<Slot> for Operand<'_> {
     fn from(slot: Slot) -> Self {
         Self { target: Target::Slot(slot), access: Access::Write }
     }
-}
-
-/// One argument of a kernel. [`args!`](crate::args) makes a list of them.
-#[derive(Clone, Copy, Debug)]
-pub struct Arg<'a>(pub(super) ArgKind<'a>);
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum ArgKind<'a> {
-    Buffer(Operand<'a>),
-    Value(&'a [u8]),
-}
-
-impl<'a> Arg<'a> {
-    /// A value given as its bytes, for when its type is known only at run time.
-    pub fn bytes(bytes: &'a [u8]) -> Self {
-        Self(ArgKind::Value(bytes))
-    }
-}
-
-impl<'a> From<Operand<'a>> for Arg<'a> {
-    fn from(operand: Operand<'a>) -> Self {
-        Self(ArgKind::Buffer(operand))
-    }
-}
-
-/// What can be a kernel's argument: a buffer, slot or operand by address, any [`Pod`] by value.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` cannot be a kernel argument",
-    note = "pass a buffer, a slot, or a value whose type is `bytemuck::Pod`"
-)]
-pub trait AsArg {
-    /// This as an argument.
-    fn as_arg(&self) -> Arg<'_>;
-}
-
-impl<T: Pod> AsArg for T {
-    fn as_arg(&self) -> Arg<'_> {
-        Arg::bytes(bytemuck::bytes_of(self))
-    }
-}
-
-impl AsArg for Operand<'_> {
-    fn as_arg(&self) -> Arg<'_> {
-        (*self).into()
-    }
-}
-
-impl AsArg for Slot {
-    fn as_arg(&self) -> Arg<'_> {
-        self.write().into()
-    }
-}
-
-impl AsArg for Buffer {
-    fn as_arg(&self) -> Arg<'_> {
-        self.write().into()
-    }
-}
-
-impl AsArg for &Buffer {
-    fn as_arg(&self) -> Arg<'_> {
-        self.write().into()
-    }
-}
-
-/// A kernel's arguments, in order: `args![2.0f32, x.read(), y.write(), n as u32]`.
-///
-/// Each is anything that is [`AsArg`]. A buffer or slot with no declared access counts as written.
-/// The list borrows its arguments, so write it inside the call that takes it.
-#[macro_export]
-macro_rules! args {
-    ($($argument:expr),* $(,)?) => {
-        &[$($crate::AsArg::as_arg(&$argument)),*]
-    };
 }

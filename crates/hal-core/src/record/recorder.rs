@@ -5,9 +5,9 @@ use std::fmt;
 
 use super::table::Table;
 use super::{CommandBuffer, Operand, Slot};
-use crate::ir::{Access, Builder, Order, Region, UPDATES};
+use crate::ir::{Access, Builder, Order, Region};
 use crate::trace::{self, Activity};
-use crate::{Device, Error, Pod, Result, ensure};
+use crate::{Channel, Device, Error, Pod, Result, ensure};
 
 /// Records commands into a [`CommandBuffer`], from [`Device::record`] or
 /// [`Device::record_reusable`].
@@ -15,15 +15,33 @@ use crate::{Device, Error, Pod, Result, ensure};
 /// Each command is validated as it is recorded; one that is refused leaves the recorder as it was.
 /// A command over no bytes or no workgroups does nothing. A command buffer holds up to 2²⁶ each of
 /// commands, operands and bytes of arguments.
+///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// # let device = cpu_hal::open("cpu")?;
+/// let (a, b) = (device.allocate(8)?, device.allocate(8)?);
+/// let mut rec = device.record();
+/// rec.fill(&a, 1u32)?;
+/// rec.update(&a.slice(4..)?, &[2u32])?;
+/// rec.copy(&a, &b)?; // after both, with no barrier
+/// device.queue(0).submit(&rec.finish()?).send()?;
+/// assert_eq!(b.download::<u32>()?, [1, 2]);
+/// # Ok(()) }
+/// ```
 pub struct Recorder {
     pub(super) device: Device,
+    /// The list that commands go to: the command buffer's own, or else the innermost open body.
     pub(super) list: Builder,
+    /// The lists around that one, outermost first.
+    pub(super) enclosing: Vec<Builder>,
     pub(super) table: Table,
-    pub(super) order: Order,
+    order: Order,
     /// The data of every update, which [`finish`](Self::finish) moves to pinned memory.
     pub(super) updates: Vec<u8>,
-    /// The bytes that each submission needs for the device to report to the host.
-    pub(super) reports_len: usize,
+    /// Those of the command buffers that it runs.
+    pub(super) channels: Vec<Channel>,
+    /// Whether it runs any.
+    pub(super) has_children: bool,
     _span: Option<trace::Span>,
 }
 
@@ -32,17 +50,18 @@ impl Recorder {
         Self {
             device: device.clone(),
             list: Builder::default(),
+            enclosing: Vec::new(),
             table: Table::new(),
             order: Order::default(),
             updates: Vec::new(),
-            reports_len: 0,
+            channels: Vec::new(),
+            has_children: false,
             _span: trace::span(Activity::Record),
         }
     }
 
-    pub(crate) fn reusable(mut self) -> Self {
-        self.list.make_reusable();
-        self
+    pub(crate) fn reusable(self) -> Self {
+        Self { list: Builder::reusable(), ..self }
     }
 
     /// Chooses how all of this command buffer's commands are ordered.
@@ -57,16 +76,48 @@ impl Recorder {
         self.table.slot(len)
     }
 
+    /// Sets aside `len` bytes of device memory that each submission has to itself while it runs.
+    /// They are aligned like a new buffer, and start with unspecified contents.
+    ///
+    /// All the command buffers that are sent to one queue share one block, as large as the largest
+    /// needs. It is allocated when one is first sent or [prepared](crate::Queue::prepare), and kept
+    /// while any of them lives.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let (a, b) = (device.upload(&[1u32])?, device.upload(&[2u32])?);
+    /// let mut rec = device.record_reusable();
+    /// let spare = rec.scratch(4);
+    /// rec.copy(&a, spare)?;
+    /// rec.copy(&b, &a)?;
+    /// rec.copy(spare, &b)?;
+    /// device.queue(0).submit(&rec.finish()?).send()?;
+    /// assert_eq!(b.download::<u32>()?, [1]);
+    /// # Ok(()) }
+    /// ```
+    pub fn scratch(&mut self, len: usize) -> Slot {
+        self.table.scratch(len)
+    }
+
     /// Fills `target`, which must be aligned like `value`, with copies of it.
     ///
     /// `value` has 1, 2 or 4 bytes, or is a wider value that repeats its first four, such as zero.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` for any other value, or unless `target` is a whole number of them, aligned
+    /// and of this device.
+    #[doc(alias = "cuMemset")]
     pub fn fill<'a, T: Pod>(&mut self, target: impl Into<Operand<'a>>, value: T) -> Result<()> {
         let target = target.into().with_access(Access::Write);
         self.record("fill", |rec| rec.fill_bytes(&target, bytemuck::bytes_of(&value)))
     }
 
     fn fill_bytes(&mut self, target: &Operand<'_>, value: &[u8]) -> Result<()> {
-        let (len, size, width) = (target.len(), value.len(), value.len().min(4));
+        let len = target.len();
+        let size = value.len();
+        let width = size.min(4);
         ensure!(
             width.is_power_of_two() && value.chunks(width).all(|part| part == &value[..width]),
             InvalidArgument,
@@ -86,15 +137,20 @@ impl Recorder {
     }
 
     /// Overwrites all of `target` with `data`, which is copied now.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the lengths differ, or `target` is another device's.
+    #[doc(alias = "cuMemcpyHtoD")]
     pub fn update<'a, T: Pod>(&mut self, target: impl Into<Operand<'a>>, data: &[T]) -> Result<()> {
-        let (target, data) = (target.into().with_access(Access::Write), bytemuck::cast_slice(data));
+        let target = target.into().with_access(Access::Write);
+        let data = bytemuck::cast_slice(data);
         self.record("update", |rec| {
             check_equal_lengths(data.len(), target.len())?;
             rec.table.check(&rec.device, &target, 1)?;
             if !data.is_empty() {
-                let (offset, len) = (rec.updates.len(), data.len());
+                let source = Region::update(rec.updates.len(), data.len());
                 rec.updates.extend_from_slice(data);
-                let source = Region { entry: UPDATES, access: Access::Read, offset, len };
                 rec.list.copy(source, rec.table.region(&target, 1));
             }
             Ok(())
@@ -102,6 +158,12 @@ impl Recorder {
     }
 
     /// Copies `source` to `target`, which must be as long and must not overlap it.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if they differ in length or overlap, or either is another device's. An
+    /// overlap that only a binding table makes is refused when that is sent.
+    #[doc(alias = "cuMemcpy")]
     pub fn copy<'a>(
         &mut self,
         source: impl Into<Operand<'a>>,
@@ -137,18 +199,43 @@ impl Recorder {
 
     /// Opens a named group of commands, which [traces](crate::trace) show as one zone. Groups nest
     /// up to 64 deep, and have no effect on order.
+    ///
+    /// # Errors
+    ///
+    /// `OutOfRange` past that depth.
     pub fn push_group(&mut self, label: &str) -> Result<()> {
         self.record("push_group", |rec| rec.list.open_group(label))
     }
 
     /// Closes the innermost open group.
+    ///
+    /// # Errors
+    ///
+    /// `FailedPrecondition` if there is none, or none within this body.
     pub fn pop_group(&mut self) -> Result<()> {
         self.record("pop_group", |rec| rec.list.close_group())
     }
 
     /// Ends recording.
+    ///
+    /// # Errors
+    ///
+    /// `FailedPrecondition` if a group is open, `InvalidArgument` for another backend's native
+    /// operation, and `OutOfRange` for a child's grid that its arguments put past a limit.
     pub fn finish(self) -> Result<CommandBuffer> {
         CommandBuffer::new(self).map_err(|error| error.with_operation("finish"))
+    }
+
+    pub(super) fn check_complete(&self) -> Result<()> {
+        ensure!(self.enclosing.is_empty(), FailedPrecondition, "a loop's or branch's body is open");
+        let fits = isize::try_from(self.table.scratch_len()).is_ok();
+        ensure!(fits, OutOfRange, "no memory is as large as its scratch memory");
+        self.list.check_groups_closed()
+    }
+
+    /// Children share scratch memory that their parent cannot see, and so cannot order by hand.
+    pub(super) fn order(&self) -> Order {
+        if self.has_children { Order::Inferred } else { self.order }
     }
 
     /// Runs `command`, which must make all its checks before it changes anything.
@@ -157,12 +244,12 @@ impl Recorder {
         operation: &'static str,
         command: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        let result = if !self.list.is_full() && self.table.entries.len() < Builder::CAPACITY {
+        let result = if self.list.size().max(self.table.entries.len()) < Builder::CAPACITY {
             command(self)
         } else {
             Err(crate::error!(
                 OutOfRange,
-                "the command buffer is full: it holds {} of each part",
+                "the command buffer is full: it holds {} commands, operands or bytes of arguments",
                 Builder::CAPACITY
             ))
         };
@@ -174,11 +261,17 @@ impl Recorder {
     }
 }
 
-/// Records a [`Native`](crate::backend::Native) operation over `operands`. Backends wrap this in a typed function.
+/// Records a [`Native`](crate::backend::Native) operation over `operands`. Backends wrap this in a
+/// typed function.
+///
+/// # Errors
+///
+/// `InvalidArgument` if an operand is another device's or another recorder's.
 ///
 /// # Safety
 ///
-/// Run by the backend, `payload` touches only its operands, and writes only those declared so.
+/// - Run by the backend, `payload` touches only its operands.
+/// - It writes only those that are declared so.
 pub unsafe fn record_native(
     recorder: &mut Recorder,
     name: &str,

@@ -1,94 +1,257 @@
-//! Cutting a command list at its indirect dispatches.
+//! Cutting a command list wherever the host has to act.
 //!
-//! The commands before one end by copying its counts to the host, which then issues an ordinary
-//! dispatch. So those counts are validated like any others, and no backend needs to know of them.
+//! The result is a small program of [`Step`]s, and it is what indirect dispatches, loops and branches
+//! *mean*. The commands before one of those end by copying its counts or its condition to the host,
+//! which reads that *report* and decides what to issue next. So counts are validated like any others,
+//! and a backend need know of none of this. One that can do better is offered the chance.
+//!
+//! ```text
+//!    a; while c { b }; d               a; if c { b } else { e }; d
+//!
+//!    0  Run(a, report c)               0  Run(a, report c)
+//!    1  EnterLoop                      1  JumpIfZero(4)
+//!    2  Turn { exit: 5 }               2  Run(b)
+//!    3  Run(b, report c)               3  Jump(5)
+//!    4  Jump(2)                        4  Run(e)
+//!    5  Run(d)                         5  Run(d)
+//! ```
 
 use std::any::Any;
+use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
-use crate::ir::{Access, Builder, CommandList, Grid, Op, REPORTS, Region};
-use crate::{Device, Result};
+use crate::ir::{self, Builder, CommandList, DispatchOp, Grid, Op, Region};
+use crate::{Device, ErrorKind, Result};
 
-/// Where the counts are copied to. Each are read before the next are written.
-pub(super) const COUNTS: Region =
-    Region { entry: REPORTS, access: Access::Write, offset: 0, len: size_of::<[u32; 3]>() };
+/// Where counts or a condition are copied to. Each report is read before the next is written.
+pub(crate) const REPORT: Region = Region::report(0, size_of::<[u32; 3]>());
 
-/// One turn of a submission on its stream.
+/// Targets of jumps are indices of steps.
 pub(crate) enum Step {
     Run(Segment),
-    /// This command of the whole list, whose counts the step before has copied.
-    Indirect(usize),
+    Offer(Offer),
+    /// Runs one dispatch over the reported counts.
+    Indirect(Segment),
+    /// Starts counting turns, up to what the `limit` entry of the table holds over `divisor`.
+    EnterLoop {
+        limit: usize,
+        divisor: u32,
+    },
+    /// Takes a turn, unless none is left or the reported condition is zero.
+    Turn {
+        exit: usize,
+    },
+    JumpIfZero(usize),
+    Jump(usize),
 }
 
-/// Commands that a backend has prepared. What it built drops before what that refers to.
+/// Runs a segment that has loops or branches, and jumps to `end`. If the backend refuses it, the
+/// steps before `end` do the same through the host.
+pub(crate) struct Offer {
+    pub(crate) segment: Segment,
+    pub(crate) is_refused: AtomicBool,
+    pub(crate) end: usize,
+}
+
+/// Commands that go to the backend in one piece. What it built drops before what that refers to.
 pub(crate) struct Segment {
-    pub(crate) prepared: Box<dyn Any + Send + Sync>,
+    /// `None` if each submission has to [specialize](Self::specialize) it.
+    pub(crate) prepared: Option<Box<dyn Any + Send + Sync>>,
     pub(crate) list: Arc<CommandList>,
     /// Which entries of the command buffer's table make up its own, if it is not the whole list.
     pub(crate) entries: Option<Vec<u32>>,
+    /// Whether it ends with a report, which the next step waits for.
+    pub(crate) reports: bool,
 }
 
-/// The steps that run `list`: just one, unless it has indirect dispatches.
-pub(super) fn split(device: &Device, list: &Arc<CommandList>) -> Result<SmallVec<[Step; 1]>> {
-    let is_indirect = |index| matches!(list.op(index), Op::Dispatch { grid: Grid::Indirect, .. });
-    if !list.is_empty() && !(0..list.len()).any(is_indirect) {
-        let prepared = device.with_room(|backend| backend.prepare(list))?;
-        return Ok(smallvec![Step::Run(Segment { prepared, list: list.clone(), entries: None })]);
+pub(crate) type Steps = SmallVec<[Step; 1]>;
+
+/// The steps that run `list`.
+pub(super) fn cut(device: &Device, list: &Arc<CommandList>) -> Result<Steps> {
+    let features = device.info().features;
+    let decider =
+        if features.control_flow && features.variables { Decider::Device } else { Decider::Host };
+    let mut cutter = Cutter { device, whole: list, steps: Steps::new() };
+    cutter.cut(Stretch::all_of(list, None), decider)?;
+    Ok(cutter.steps)
+}
+
+/// Who is to decide loops and branches, where both could.
+#[derive(Clone, Copy, PartialEq)]
+enum Decider {
+    Device,
+    Host,
+}
+
+/// Some neighbouring commands of a list, and what to report after them.
+#[derive(Clone)]
+struct Stretch<'a> {
+    list: &'a CommandList,
+    range: Range<usize>,
+    report: Option<Region>,
+}
+
+struct Cutter<'a> {
+    device: &'a Device,
+    whole: &'a Arc<CommandList>,
+    steps: Steps,
+}
+
+impl Cutter<'_> {
+    fn cut(&mut self, stretch: Stretch<'_>, decider: Decider) -> Result<()> {
+        let Stretch { list, ref range, .. } = stretch;
+        let mut start = range.start;
+        for index in range.clone().filter(|&index| needs_host(list, index, decider)) {
+            self.run(Stretch { list, range: start..index, report: Some(list.regions(index)[0]) })?;
+            self.decide(list, index, decider)?;
+            start = index + 1;
+        }
+        self.run(Stretch { range: start..range.end, ..stretch })
     }
-    let mut steps = SmallVec::new();
-    let mut segment = Builder::for_part_of(list);
-    let mut start = 0;
-    for index in 0..list.len() {
-        // A stream runs the steps in order, so only the edges within each one matter.
-        let follows = list.dependencies(index).iter().filter_map(|it| it.checked_sub(start as u32));
-        if is_indirect(index) {
-            segment.copy(list.regions(index)[0], COUNTS);
-            segment.follow(follows);
-            let ended = std::mem::replace(&mut segment, Builder::for_part_of(list));
-            steps.push(Step::Run(Segment::new(device, ended)?));
-            steps.push(Step::Indirect(index));
-            start = index + 1;
-        } else if segment.is_empty() && matches!(list.op(index), Op::Barrier) {
-            start = index + 1;
-        } else {
-            segment.append(list, index);
-            segment.follow(follows);
+
+    /// Adds the steps of command `index`, whose first region has just been reported.
+    fn decide(&mut self, list: &CommandList, index: usize, decider: Decider) -> Result<()> {
+        let regions = list.regions(index);
+        let bodies = list.bodies(index);
+        match list.op(index) {
+            Op::Loop { divisor, .. } => {
+                self.steps.push(Step::EnterLoop { limit: regions[2].entry(), divisor });
+                let turn = self.reserve();
+                self.cut(Stretch::all_of(&bodies[0], Some(regions[0])), decider)?;
+                self.steps.push(Step::Jump(turn));
+                self.steps[turn] = Step::Turn { exit: self.steps.len() };
+            }
+            Op::Branch { .. } => {
+                let test = self.reserve();
+                self.cut(Stretch::all_of(&bodies[0], None), decider)?;
+                let skip = self.reserve();
+                self.steps[test] = Step::JumpIfZero(self.steps.len());
+                self.cut(Stretch::all_of(&bodies[1], None), decider)?;
+                self.steps[skip] = Step::Jump(self.steps.len());
+            }
+            _ => {
+                let dispatch = Stretch { list, range: index..index + 1, report: None };
+                self.steps.push(Step::Indirect(self.unprepared(&dispatch)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps the place of a step whose target is not known yet.
+    fn reserve(&mut self) -> usize {
+        self.steps.push(Step::Jump(usize::MAX));
+        self.steps.len() - 1
+    }
+
+    /// Adds the steps of commands that do not need the host.
+    fn run(&mut self, mut stretch: Stretch<'_>) -> Result<()> {
+        let Stretch { list, range, .. } = &mut stretch;
+        let is_idle = |&index: &usize| matches!(list.op(index), Op::Barrier | Op::Join);
+        range.start += range.clone().take_while(is_idle).count();
+        if stretch.range.is_empty() && stretch.report.is_none() {
+            return Ok(());
+        }
+        let mut segment = self.unprepared(&stretch);
+        if !segment.list.has_bodies() {
+            if self.device.info().features.variables || !segment.list.has_patches() {
+                segment.prepare(self.device)?;
+            }
+            self.steps.push(Step::Run(segment));
+            return Ok(());
+        }
+        match segment.prepare(self.device) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                self.cut(stretch, Decider::Host)
+            }
+            Err(error) => Err(error),
+            Ok(()) => {
+                let offer = self.reserve();
+                self.cut(stretch, Decider::Host)?;
+                let end = self.steps.len();
+                self.steps[offer] = Step::Offer(Offer { segment, is_refused: false.into(), end });
+                Ok(())
+            }
         }
     }
-    if !segment.is_empty() {
-        steps.push(Step::Run(Segment::new(device, segment)?));
+
+    fn unprepared(&self, stretch: &Stretch<'_>) -> Segment {
+        let reports = stretch.report.is_some();
+        let is_whole = std::ptr::eq(stretch.list, &**self.whole)
+            && stretch.range.len() == self.whole.len()
+            && !reports;
+        if is_whole {
+            return Segment { prepared: None, list: self.whole.clone(), entries: None, reports };
+        }
+        let empty = if self.whole.is_reusable() { Builder::reusable() } else { Builder::default() };
+        let mut list = stretch.copy_into(empty);
+        // A table of its own, which is as small as the segment.
+        let mut entries = Vec::new();
+        list.map_regions(&mut |region| {
+            entries.push(region.entry);
+            Region { entry: entries.len() as u32 - 1, ..region }
+        });
+        Segment { prepared: None, list: Arc::new(list), entries: Some(entries), reports }
     }
-    Ok(steps)
+}
+
+/// A collective's library may need the host while it runs, which a device's loop cannot give it.
+fn needs_host(list: &CommandList, index: usize, decider: Decider) -> bool {
+    let is_indirect = |op| matches!(op, Op::Dispatch(DispatchOp { grid: Grid::Indirect, .. }));
+    let is_collective = |op| matches!(op, Op::Native { is_collective: true, .. });
+    let mut has_either = |list: &CommandList| {
+        (0..list.len()).map(|index| list.op(index)).any(|op| is_indirect(op) || is_collective(op))
+    };
+    is_indirect(list.op(index))
+        || list
+            .bodies(index)
+            .iter()
+            .any(|it| decider == Decider::Host || it.any_list(&mut has_either))
+}
+
+impl<'a> Stretch<'a> {
+    fn all_of(list: &'a CommandList, report: Option<Region>) -> Self {
+        Self { list, range: 0..list.len(), report }
+    }
+
+    fn copy_into(&self, mut builder: Builder) -> CommandList {
+        let mut groups = HashMap::new();
+        let mut is_followed = vec![false; self.range.len()];
+        for index in self.range.clone() {
+            builder.enter_copy_of_group(self.list, self.list.group_of(index), &mut groups);
+            builder.append(self.list, index);
+            // A stream runs the steps in order, so only the edges within each one matter.
+            let earlier = self.list.dependencies(index).iter();
+            let within = earlier.filter_map(|it| it.checked_sub(self.range.start as u32));
+            builder.follow(within.inspect(|&it| is_followed[it as usize] = true));
+        }
+        if let Some(report) = self.report {
+            builder.copy(report, Region { len: report.len, ..REPORT });
+            builder
+                .follow((0..self.range.len() as u32).rev().filter(|&it| !is_followed[it as usize]));
+        }
+        builder.finish()
+    }
 }
 
 impl Segment {
-    /// Indirect dispatch `index` of `list`, over the counts in `reports`, unless they are empty.
-    pub(crate) fn dispatch(
-        device: &Device,
-        list: &CommandList,
-        index: usize,
-        reports: &[u8],
-    ) -> Result<Option<Self>> {
-        let grid: [u32; 3] = bytemuck::pod_read_unaligned(&reports[COUNTS.range()]);
-        if grid.contains(&0) {
-            return Ok(None);
-        }
-        let mut segment = Builder::default();
-        segment.append_with_grid(list, index, grid);
-        let kernel = segment.kernel(0);
-        kernel.check_grid(grid).map_err(|error| {
-            let name = &kernel.info.name;
-            error.context(format_args!("kernel {name:?}")).with_operation("dispatch_indirect")
-        })?;
-        Self::new(device, segment).map(Some)
+    fn prepare(&mut self, device: &Device) -> Result<()> {
+        self.prepared = Some(device.with_room(|backend| backend.prepare(&self.list))?);
+        Ok(())
     }
 
-    /// Gives it a table of its own, which is as small as the segment.
-    fn new(device: &Device, mut list: Builder) -> Result<Self> {
-        let entries = Some(list.renumber_entries());
-        let list = Arc::new(list.finish());
-        Ok(Self { prepared: device.with_room(|backend| backend.prepare(&list))?, list, entries })
+    /// The same commands for one submission, which has `table` for them and has reported `counts`.
+    pub(crate) fn specialize(
+        &self,
+        device: &Device,
+        table: &[u64],
+        counts: [u32; 3],
+    ) -> Result<Self> {
+        let list = Arc::new(ir::specialize(&self.list, table, counts)?);
+        let mut special = Self { prepared: None, list, entries: None, reports: self.reports };
+        special.prepare(device).map(|()| special)
     }
 }

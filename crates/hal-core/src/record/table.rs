@@ -1,4 +1,4 @@
-//! The memory that a command buffer names: one entry per allocation or slot.
+//! All that a command buffer's commands refer to: one entry per allocation, slot or variable.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -6,18 +6,38 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::operand::{Operand, Slot, Target};
-use crate::ir::{Access, REPORTS, Region};
+use super::variable::Declared;
+use crate::ir::{Access, REPORTS, Region, Word};
 use crate::memory::{Allocation, Touch, overlap};
 use crate::{Buffer, Device, Result, ensure};
 
 pub(crate) struct Table {
-    id: u64,
+    pub(super) id: u64,
     pub(crate) entries: Vec<Entry>,
-    /// Each slot's entry and length.
-    slots: Vec<(u32, usize)>,
+    pub(super) slots: Vec<Bindable>,
+    pub(super) variables: Vec<Declared>,
+    /// Its own scratch memory. After that comes what the command buffers that it runs all share.
+    own_scratch: ScratchPart,
+    child_scratch: ScratchPart,
     /// The entries past the first [`SCANNED`], by the address of their allocation.
     by_allocation: HashMap<usize, u32>,
 }
+
+/// A slot that each submission binds.
+#[derive(Clone, Copy)]
+pub(super) struct Bindable {
+    entry: u32,
+    pub(super) len: usize,
+}
+
+#[derive(Default)]
+struct ScratchPart {
+    entry: Option<u32>,
+    len: usize,
+}
+
+/// Each piece of scratch memory starts at a multiple of this.
+const SCRATCH_ALIGNMENT: usize = 256;
 
 /// Searching this many entries is faster than hashing, and most command buffers have no more.
 const SCANNED: usize = 16;
@@ -29,7 +49,7 @@ pub(crate) struct Entry {
     pub(crate) access: Access,
     /// The end of the bytes that must be backed: all but those that only kernels name.
     pub(super) backed_to: usize,
-    alignment: u32,
+    pub(super) alignment: u32,
 }
 
 pub(crate) enum Source {
@@ -37,6 +57,11 @@ pub(crate) enum Source {
     Reports,
     Allocation(Arc<Allocation>),
     Slot(usize),
+    OwnScratch,
+    ChildScratch,
+    Variable(usize),
+    /// Stands where a variable could.
+    Constant(Word),
 }
 
 impl Table {
@@ -45,24 +70,67 @@ impl Table {
         let mut entries = Vec::with_capacity(8);
         entries.extend([Source::Updates, Source::Reports].map(Entry::new));
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Self { id, entries, slots: Vec::new(), by_allocation: HashMap::new() }
+        Self {
+            id,
+            entries,
+            slots: Vec::new(),
+            variables: Vec::new(),
+            own_scratch: ScratchPart::default(),
+            child_scratch: ScratchPart::default(),
+            by_allocation: HashMap::new(),
+        }
+    }
+
+    pub(super) fn add(&mut self, source: Source) -> u32 {
+        self.entries.push(Entry::new(source));
+        self.entries.len() as u32 - 1
     }
 
     pub(super) fn slot(&mut self, len: usize) -> Slot {
-        let entry = self.entries.len() as u32;
-        self.entries.push(Entry::new(Source::Slot(self.slots.len())));
-        self.slots.push((entry, len));
+        let entry = self.add(Source::Slot(self.slots.len()));
+        self.slots.push(Bindable { entry, len });
         Slot { recorder: self.id, entry, start: 0, end: len }
+    }
+
+    /// More of its own scratch memory. A total that no memory could have is refused at `finish`.
+    pub(super) fn scratch(&mut self, len: usize) -> Slot {
+        let entry = self.own_scratch.entry.unwrap_or_else(|| self.add(Source::OwnScratch));
+        let start = self.own_scratch.len;
+        let end = start.saturating_add(len);
+        let padded = end.checked_next_multiple_of(SCRATCH_ALIGNMENT).unwrap_or(usize::MAX);
+        self.own_scratch = ScratchPart { entry: Some(entry), len: padded };
+        Slot { recorder: self.id, entry, start, end }
+    }
+
+    /// The first `len` bytes of the scratch memory for the command buffers that it runs.
+    pub(super) fn scratch_for_child(&mut self, len: usize) -> Slot {
+        let entry = self.child_scratch.entry.unwrap_or_else(|| self.add(Source::ChildScratch));
+        self.child_scratch =
+            ScratchPart { entry: Some(entry), len: self.child_scratch.len.max(len) };
+        Slot { recorder: self.id, entry, start: 0, end: len }
+    }
+
+    /// The bytes of scratch memory that a submission needs.
+    pub(crate) fn scratch_len(&self) -> usize {
+        self.own_scratch.len.saturating_add(self.child_scratch.len)
+    }
+
+    /// Where in those [`Source::ChildScratch`] starts.
+    pub(crate) fn child_scratch_start(&self) -> usize {
+        self.own_scratch.len
     }
 
     /// The slots' entries.
     pub(crate) fn slots(&self) -> impl Iterator<Item = &Entry> {
-        self.slots.iter().map(|&(entry, _)| &self.entries[entry as usize])
+        self.slots.iter().map(|slot| &self.entries[slot.entry as usize])
     }
 
-    /// The entries whose addresses may differ between submissions.
+    /// The entries that may differ between submissions.
     pub(crate) fn varying(&self) -> impl Iterator<Item = usize> {
-        self.slots.iter().map(|&(entry, _)| entry).chain([REPORTS]).map(|entry| entry as usize)
+        let slots = self.slots.iter().map(|slot| slot.entry);
+        let variables = self.variables.iter().map(|variable| variable.entry);
+        let scratch = self.own_scratch.entry.into_iter().chain(self.child_scratch.entry);
+        slots.chain(variables).chain(scratch).chain([REPORTS]).map(|entry| entry as usize)
     }
 
     /// Checks what can be known of `operand` before slots are bound.
@@ -108,20 +176,33 @@ impl Table {
 
     /// The same for a kernel, which may name more of a growable buffer than is backed.
     pub(super) fn kernel_region(&mut self, operand: &Operand<'_>, alignment: u32) -> Region {
-        let index = match operand.target {
+        let region = self.locate(operand);
+        self.entries[region.entry()].widen(region.range(), region.access, alignment);
+        region
+    }
+
+    /// Notes that `operand` stands for `entry` of another table, and so is used as that is.
+    pub(super) fn adopt(&mut self, operand: &Operand<'_>, entry: &Entry) -> Region {
+        let region = self.locate(operand);
+        let ours = &mut self.entries[region.entry()];
+        let touched = region.offset + entry.touched.start..region.offset + entry.touched.end;
+        ours.widen(touched, entry.access, entry.alignment);
+        if entry.backed_to > 0 {
+            ours.backed_to = ours.backed_to.max(region.offset + entry.backed_to);
+        }
+        region
+    }
+
+    fn locate(&mut self, operand: &Operand<'_>) -> Region {
+        let entry = match operand.target {
             Target::Slot(slot) => slot.entry,
             Target::Buffer(Buffer { allocation, .. }) => {
                 self.find(allocation).unwrap_or_else(|| self.insert(allocation))
             }
         };
-        let (entry, range) = (&mut self.entries[index as usize], operand.range());
-        if !range.is_empty() {
-            let known = if entry.touched.is_empty() { &range } else { &entry.touched };
-            entry.touched = known.start.min(range.start)..known.end.max(range.end);
-            entry.access = entry.access.max(operand.access);
-            entry.alignment = entry.alignment.max(alignment);
-        }
-        Region { entry: index, access: operand.access, offset: range.start, len: range.len() }
+        let is_bound = matches!(self.entries[entry as usize].source, Source::Slot(_));
+        let range = operand.range();
+        Region { entry, access: operand.access, offset: range.start, len: range.len(), is_bound }
     }
 
     fn find(&self, allocation: &Arc<Allocation>) -> Option<u32> {
@@ -144,11 +225,15 @@ impl Table {
 
     /// Checks one submission's buffers against the slots.
     pub(super) fn check_bindings(&self, device: &Device, bindings: &[Buffer]) -> Result<()> {
-        let (wanted, given) = (self.slots.len(), bindings.len());
+        let wanted = self.slots.len();
+        let given = bindings.len();
         ensure!(wanted == given, InvalidArgument, "{given} buffers were bound to {wanted} slots");
-        for (slot, (&(entry, len), buffer)) in self.slots.iter().zip(bindings).enumerate() {
+        for (slot, (&Bindable { entry, len }, buffer)) in
+            self.slots.iter().zip(bindings).enumerate()
+        {
             device.check_owns(format_args!("the buffer for slot {slot}"), buffer.device())?;
-            let (bound, alignment) = (buffer.len(), self.entries[entry as usize].alignment);
+            let bound = buffer.len();
+            let alignment = self.entries[entry as usize].alignment;
             ensure!(
                 bound >= len,
                 OutOfRange,
@@ -166,9 +251,13 @@ impl Table {
 
     /// Whether `bindings` make two entries share bytes that one of them writes.
     pub(super) fn aliases(&self, bindings: &[Buffer]) -> bool {
-        let mut uses = smallvec::SmallVec::<[_; 16]>::new();
-        for &(entry, _) in &self.slots {
-            let entry = &self.entries[entry as usize];
+        struct Use {
+            allocation: *const Allocation,
+            range: Range<usize>,
+            access: Access,
+        }
+        let mut uses = smallvec::SmallVec::<[Use; 16]>::new();
+        for entry in self.slots().filter(|entry| !entry.touched.is_empty()) {
             let Some((allocation, range)) = entry.locate(bindings, &entry.touched) else {
                 continue;
             };
@@ -178,13 +267,13 @@ impl Table {
             {
                 return true;
             }
-            uses.push((Arc::as_ptr(allocation), range, entry.access));
+            uses.push(Use { allocation: Arc::as_ptr(allocation), range, access: entry.access });
         }
-        uses.retain(|(_, range, _)| range.start < range.end);
-        uses.sort_unstable_by_key(|(allocation, range, _)| (*allocation, range.start));
-        uses.chunk_by(|a, b| a.0 == b.0).any(|same_allocation| {
-            let (mut touched_to, mut written_to) = (0, 0);
-            same_allocation.iter().any(|(_, range, access)| {
+        uses.sort_unstable_by_key(|it| (it.allocation, it.range.start));
+        uses.chunk_by(|a, b| a.allocation == b.allocation).any(|same_allocation| {
+            let mut touched_to = 0;
+            let mut written_to = 0;
+            same_allocation.iter().any(|Use { range, access, .. }| {
                 let clear_from = if *access == Access::Write { touched_to } else { written_to };
                 touched_to = touched_to.max(range.end);
                 if *access == Access::Write {
@@ -199,6 +288,15 @@ impl Table {
 impl Entry {
     fn new(source: Source) -> Self {
         Self { source, touched: 0..0, access: Access::Read, backed_to: 0, alignment: 1 }
+    }
+
+    fn widen(&mut self, range: Range<usize>, access: Access, alignment: u32) {
+        if !range.is_empty() {
+            let known = if self.touched.is_empty() { &range } else { &self.touched };
+            self.touched = known.start.min(range.start)..known.end.max(range.end);
+            self.access = self.access.max(access);
+            self.alignment = self.alignment.max(alignment);
+        }
     }
 
     /// What a submission with `bindings` does to this entry, if that is in the user's memory.
@@ -221,12 +319,12 @@ impl Entry {
         range: &Range<usize>,
     ) -> Option<(&'a Arc<Allocation>, Range<usize>)> {
         match &self.source {
-            Source::Updates | Source::Reports => None,
             Source::Allocation(allocation) => Some((allocation, range.clone())),
             Source::Slot(slot) => {
                 let Buffer { allocation, range: bound } = &bindings[*slot];
                 Some((allocation, bound.start + range.start..bound.start + range.end))
             }
+            _ => None,
         }
     }
 }

@@ -103,6 +103,16 @@ impl Turn<'_> {
         Ok(())
     }
 
+    /// Has the stream get ready for `work`. The turn still needs an [`execute`](Self::execute).
+    ///
+    /// # Safety
+    ///
+    /// As for that.
+    pub(crate) unsafe fn warm_up(&mut self, work: &Work<'_>) -> Result<()> {
+        // SAFETY: the caller's contract is passed on.
+        unsafe { self.stream.warm_up(work) }
+    }
+
     pub(crate) fn has_enqueued(&self) -> bool {
         self.event.is_some()
     }

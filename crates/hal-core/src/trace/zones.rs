@@ -3,100 +3,180 @@
 //! A zone is a range of commands. It starts with the earliest of those that follow nothing else in
 //! the range, and ends with the latest of those that nothing in the range follows. Only they get a
 //! timestamp, so a chain of any length needs two.
+//!
+//! A loop or a branch is a zone, with those of its bodies inside. Each turn overwrites their
+//! timestamps, so they show the last one.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Event, Label, Level, Zone, ZoneKind};
 use crate::Device;
-use crate::ir::{Access, Builder, Command, CommandList, Grid, Op, REPORTS, Region};
+use crate::ir::{Builder, Command, CommandList, Op, Region};
 
 const STAMP: usize = size_of::<u64>();
+/// What a timestamp holds until it has run.
+const UNWRITTEN: u64 = u64::MAX;
 
-/// The zones of one command buffer, each after its parent.
-pub(crate) struct Zones(Vec<Planned>);
+/// The zones of one command buffer.
+pub(crate) struct Zones {
+    level: Level,
+    /// Each after its parent.
+    planned: Vec<Planned>,
+    reports_len: usize,
+}
 
 struct Planned {
     label: Arc<Label>,
     parent: Option<usize>,
+    /// Whether it is of a body, which may not run.
+    is_conditional: bool,
     /// Where in the reports its candidate starts and ends are.
     starts: Vec<usize>,
     ends: Vec<usize>,
 }
 
+/// Where in the reports one command's timestamps go.
+#[derive(Clone, Copy, Default)]
+struct Stamps {
+    before: Option<usize>,
+    after: Option<usize>,
+}
+
+/// Commands to measure.
+struct Measured {
+    label: Label,
+    commands: Range<usize>,
+    /// Whether they are one command that stands for itself, and so for its bodies.
+    is_command: bool,
+}
+
 impl Zones {
-    /// If tracing is on, adds timestamps to `list`, and room for them to `reports_len`.
-    pub(crate) fn instrument(list: &mut CommandList, reports_len: &mut usize) -> Option<Self> {
+    /// If tracing is on, the zones of `list`, and the list with their timestamps. Those go after the
+    /// first `reserved` bytes of the reports.
+    pub(crate) fn instrument(list: &CommandList, reserved: usize) -> Option<(Self, CommandList)> {
         let level = super::with_sink(|_, level| level)
             .filter(|&level| level != Level::Host && !list.is_empty())?;
+        let reports_len = reserved.next_multiple_of(STAMP);
+        let mut zones = Self { level, planned: Vec::new(), reports_len };
+        let mut timed = list.clone();
+        zones.plan(&mut timed, None);
+        Some((zones, timed))
+    }
+
+    pub(crate) fn reports_len(&self) -> usize {
+        self.reports_len
+    }
+
+    /// Adds the zones of `list`, which is a body of zone `owner` or else the whole command buffer.
+    fn plan(&mut self, list: &mut CommandList, owner: Option<usize>) {
         let mut first_follower = vec![usize::MAX; list.len()];
         for index in (0..list.len()).rev() {
-            list.dependencies(index)
-                .iter()
-                .for_each(|&earlier| first_follower[earlier as usize] = index);
+            for &earlier in list.dependencies(index) {
+                first_follower[earlier as usize] = index;
+            }
         }
-        let mut stamps = vec![[None; 2]; list.len()];
-        let mut stamp = |index: usize, side: usize| {
-            *stamps[index][side].get_or_insert_with(|| {
-                *reports_len = reports_len.next_multiple_of(STAMP) + STAMP;
-                *reports_len - STAMP
-            })
-        };
-        let mut zones = Vec::new();
+        let whole = owner.is_none().then(|| Measured {
+            label: label(ZoneKind::CommandBuffer, "command buffer"),
+            commands: 0..list.len(),
+            is_command: false,
+        });
+        let mut stamps = vec![Stamps::default(); list.len()];
+        // The zones around the next one, each with the end of its commands.
         let mut enclosing = Vec::<(usize, usize)>::new();
-        for (label, range) in outline(list, level) {
-            while enclosing.pop_if(|(_, end)| *end <= range.start).is_some() {}
-            let parent = enclosing.last().map(|(zone, _)| *zone);
-            enclosing.push((zones.len(), range.end));
-            let leads = |&index: &usize| {
-                list.dependencies(index).iter().all(|&it| (it as usize) < range.start)
-            };
-            let starts = range.clone().filter(leads).map(|index| stamp(index, 0)).collect();
-            let trailing = range.clone().filter(|&index| first_follower[index] >= range.end);
-            let ends = trailing.map(|index| stamp(index, 1)).collect();
-            zones.push(Planned { label: Arc::new(label), parent, starts, ends });
+        for measured in whole.into_iter().chain(outline(list, self.level)) {
+            let Measured { label, commands, is_command } = measured;
+            while enclosing.pop_if(|(_, end)| *end <= commands.start).is_some() {}
+            let parent = enclosing.last().map(|(zone, _)| *zone).or(owner);
+            let zone = self.planned.len();
+            enclosing.push((zone, commands.end));
+
+            let leading = commands.clone().filter(|&index| {
+                list.dependencies(index).iter().all(|&it| (it as usize) < commands.start)
+            });
+            let starts = leading.map(|index| self.place(&mut stamps[index].before)).collect();
+            let trailing = commands.clone().filter(|&index| first_follower[index] >= commands.end);
+            let ends = trailing.map(|index| self.place(&mut stamps[index].after)).collect();
+            let is_conditional = owner.is_some();
+            self.planned.push(Planned {
+                label: label.into(),
+                parent,
+                is_conditional,
+                starts,
+                ends,
+            });
+            if is_command {
+                for body in list.bodies_mut(commands.start) {
+                    self.plan(body, Some(zone));
+                }
+            }
         }
         *list = with_timestamps(list, &stamps);
-        Some(Self(zones))
+    }
+
+    /// Gives a timestamp its place in the reports, unless it has one.
+    fn place(&mut self, stamp: &mut Option<usize>) -> usize {
+        *stamp.get_or_insert_with(|| {
+            self.reports_len += STAMP;
+            self.reports_len - STAMP
+        })
+    }
+
+    /// Makes a submission's reports ready for its timestamps.
+    pub(crate) fn clear(reports: &mut [u64]) {
+        reports.fill(UNWRITTEN);
     }
 
     /// Sends the sink the zones of a submission that was issued at `issued` and has just ended.
-    pub(crate) fn emit(&self, device: &Device, queue: usize, issued: Instant, reports: &[u8]) {
+    pub(crate) fn emit(&self, device: &Device, queue: usize, issued: Instant, reports: &[u64]) {
         let now = Instant::now();
-        let read =
-            |&offset: &usize| bytemuck::pod_read_unaligned::<u64>(&reports[offset..][..STAMP]);
-        let ticks = |zone: &Planned| {
-            let start = zone.starts.iter().map(read).min().unwrap_or(0);
-            start..=zone.ends.iter().map(read).fold(start, u64::max)
-        };
-        let to_host = device.clock().align(ticks(&self.0[0]), issued..=now);
-        let zones = self.0.iter().map(|zone| {
-            let (start, end) = ticks(zone).into_inner();
-            Zone {
-                label: &zone.label,
-                parent: zone.parent,
-                start: to_host(start),
-                end: to_host(end),
+        let to_host = device.clock().align(self.planned[0].ticks(reports), issued..=now);
+        let mut zones = Vec::with_capacity(self.planned.len());
+        // For each planned zone that ran, its place among those and its first tick.
+        let mut emitted = Vec::<Option<(usize, u64)>>::with_capacity(self.planned.len());
+        for planned in &self.planned {
+            let (start, end) = planned.ticks(reports).into_inner();
+            let parent = planned.parent.and_then(|parent| emitted[parent]);
+            // One that started before its parent is left over from an earlier turn.
+            let has_run = !planned.is_conditional
+                || parent.is_some_and(|(_, earliest)| (earliest..UNWRITTEN).contains(&start));
+            emitted.push(has_run.then_some((zones.len(), start)));
+            if has_run {
+                zones.push(Zone {
+                    label: &planned.label,
+                    parent: parent.map(|(place, _)| place),
+                    start: to_host(start),
+                    end: to_host(end),
+                });
             }
-        });
-        super::emit(&Event::Executed { device, queue, zones: &zones.collect::<Vec<_>>() });
+        }
+        super::emit(&Event::Executed { device, queue, zones: &zones });
     }
 }
 
-/// The ranges to measure, outermost first.
-fn outline(list: &CommandList, level: Level) -> Vec<(Label, Range<usize>)> {
-    let mut ranges = vec![(label(ZoneKind::CommandBuffer, "command buffer"), 0..list.len())];
-    let groups = list.groups().iter().zip(group_ranges(list));
-    ranges
-        .extend(groups.filter_map(|(it, range)| Some((label(ZoneKind::Group, &it.name), range?))));
-    if level == Level::Commands {
-        ranges.extend(
-            (0..list.len()).filter_map(|index| Some((describe(list, index)?, index..index + 1))),
-        );
+impl Planned {
+    fn ticks(&self, reports: &[u64]) -> RangeInclusive<u64> {
+        let read = |&offset: &usize| reports[offset / STAMP];
+        let start = self.starts.iter().map(read).min().unwrap_or(0);
+        start..=self.ends.iter().map(read).fold(start, u64::max)
     }
-    ranges.sort_by_key(|(_, range)| range.start); // Stable, so parents stay first.
-    ranges
+}
+
+/// The groups and commands to measure, outermost first.
+fn outline(list: &CommandList, level: Level) -> Vec<Measured> {
+    let groups = list.groups().iter().zip(group_ranges(list)).filter_map(|(group, commands)| {
+        let label = label(ZoneKind::Group, &group.name);
+        Some(Measured { label, commands: commands?, is_command: false })
+    });
+    let is_wanted = |&index: &usize| level == Level::Commands || !list.bodies(index).is_empty();
+    let commands = (0..list.len()).filter(is_wanted).filter_map(|index| {
+        let label = describe(list, index)?;
+        Some(Measured { label, commands: index..index + 1, is_command: true })
+    });
+    let mut all: Vec<_> = groups.chain(commands).collect();
+    all.sort_by_key(|it| it.commands.start); // Stable, so parents stay first.
+    all
 }
 
 /// The commands of each group, if it has any.
@@ -120,14 +200,12 @@ fn describe(list: &CommandList, index: usize) -> Option<Label> {
         Some(list.regions(index).iter().map(|region| region.len).fold(0, usize::saturating_add));
     let transfer =
         |name, target: Region| Label { bytes: Some(target.len), ..label(ZoneKind::Transfer, name) };
-    if let Op::Dispatch { kernel, grid, .. } = list.op(index) {
-        let info = &list.kernel(kernel).info;
-        let grid = if let Grid::Fixed(grid) = grid { Some(grid) } else { None };
-        let location = info.location.clone();
+    if let Op::Dispatch(op) = list.op(index) {
+        let info = &list.kernel(op.kernel).info;
         return Some(Label {
-            grid,
+            grid: list.fixed_grid(op),
             bytes: spanned,
-            location,
+            location: info.location.clone(),
             ..label(ZoneKind::Dispatch, &info.name)
         });
     }
@@ -135,20 +213,20 @@ fn describe(list: &CommandList, index: usize) -> Option<Label> {
         Command::Fill { target, .. } => transfer("fill", target),
         Command::Copy { target, .. } => transfer("copy", target),
         Command::Native(native) => {
-            let is_collective = matches!(list.op(index), Op::Native { is_collective: true, .. });
-            let kind = if is_collective { ZoneKind::Collective } else { ZoneKind::Native };
+            let kind = if native.is_collective { ZoneKind::Collective } else { ZoneKind::Native };
             Label { bytes: spanned, ..label(kind, native.name) }
         }
+        Command::Loop(_) => label(ZoneKind::Group, "loop"),
+        Command::Branch(_) => label(ZoneKind::Group, "branch"),
         _ => return None,
     })
 }
 
 /// Makes each command a chain of its timestamp before, itself and its timestamp after.
-fn with_timestamps(list: &CommandList, stamps: &[[Option<usize>; 2]]) -> CommandList {
+fn with_timestamps(list: &CommandList, stamps: &[Stamps]) -> CommandList {
     let mut timed = Builder::rewriting(list);
     let mut chain_ends = Vec::<u32>::with_capacity(list.len());
-    let report = |offset| Region { entry: REPORTS, access: Access::Write, offset, len: STAMP };
-    for (index, &[before, after]) in stamps.iter().enumerate() {
+    for (index, &Stamps { before, after }) in stamps.iter().enumerate() {
         let mut follows: Vec<_> =
             list.dependencies(index).iter().map(|&it| chain_ends[it as usize]).collect();
         let mut chain = |timed: &mut Builder| {
@@ -157,13 +235,13 @@ fn with_timestamps(list: &CommandList, stamps: &[[Option<usize>; 2]]) -> Command
         };
         timed.enter_group(list.group_of(index));
         if let Some(offset) = before {
-            timed.timestamp(report(offset));
+            timed.timestamp(Region::report(offset, STAMP));
             chain(&mut timed);
         }
         timed.append(list, index);
         chain(&mut timed);
         if let Some(offset) = after {
-            timed.timestamp(report(offset));
+            timed.timestamp(Region::report(offset, STAMP));
             chain(&mut timed);
         }
         chain_ends.append(&mut follows);

@@ -20,12 +20,17 @@ fn write(bytes: Range<usize>) -> Step {
     Step::Touch(vec![Use { buffer: 0, bytes, writes: true }])
 }
 
+/// Barriers are left out on both sides, since crowds add joins that look like them.
 fn assert_enough_order(program: &[Step], what: &str) {
-    let (needed, given) =
-        (required(program, Order::Inferred), actual(&prepare(program, Order::Inferred)));
-    for (b, (needed, given)) in needed.iter().zip(&given).enumerate() {
-        let missing = (0..b).find(|&a| needed[a] && !given[a]);
-        assert_eq!(missing, None, "{what}: command {b} does not follow that one");
+    let commands = prepare(program, Order::Inferred);
+    let needed = required(program, Order::Inferred);
+    let given = actual(&commands);
+    let steps = (0..program.len()).filter(|&at| !matches!(program[at], Step::Barrier));
+    let pairs: Vec<_> =
+        steps.zip((0..commands.len()).filter(|&at| !commands[at].is_barrier)).collect();
+    for (place, &(step, command)) in pairs.iter().enumerate() {
+        let missing = pairs[..place].iter().find(|&&(a, b)| needed[step][a] && !given[command][b]);
+        assert_eq!(missing, None, "{what}: step {step} does not follow that one");
     }
 }
 
@@ -102,7 +107,7 @@ fn a_barrier_joins_any_number_of_commands_with_one_edge_each() {
 
 #[test]
 fn crowds_keep_every_conflict_in_order() {
-    for n in [256, 257, 400] {
+    for n in [32, 33, 400] {
         for (name, program) in crowds(n) {
             assert_enough_order(&program, &format!("{name}, {n} each"));
         }
@@ -133,6 +138,24 @@ fn crowds_take_a_bounded_number_of_edges_per_command() {
     for (name, program) in crowds(2000) {
         let commands = prepare(&program, Order::Inferred);
         let edges: usize = commands.iter().map(|command| command.dependencies.len()).sum();
-        assert!(edges <= 128 * commands.len(), "{name}: {edges} edges");
+        assert!(edges <= 20 * commands.len(), "{name}: {edges} edges");
+    }
+}
+
+#[test]
+fn layers_in_which_all_read_all_stay_parallel_and_take_a_few_edges() {
+    const WIDTH: usize = 100;
+    let kernel = |layer: usize, at: usize| {
+        let input = Use { buffer: layer % 2, bytes: 0..WIDTH, writes: false };
+        Step::Touch(vec![input, Use { buffer: 1 - layer % 2, bytes: at..at + 1, writes: true }])
+    };
+    let program: Vec<_> = (0..6 * WIDTH).map(|at| kernel(at / WIDTH, at % WIDTH)).collect();
+    let commands = prepare(&program, Order::Inferred);
+    let edges: usize = commands.iter().map(|command| command.dependencies.len()).sum();
+    assert!(edges <= 2 * program.len(), "{edges} edges");
+    let follows = actual(&commands);
+    let kernels: Vec<_> = (0..commands.len()).filter(|&at| !commands[at].is_barrier).collect();
+    for (b, a) in (0..kernels.len()).flat_map(|b| (0..b).map(move |a| (b, a))) {
+        assert_eq!(follows[kernels[b]][kernels[a]], a / WIDTH < b / WIDTH, "{a} and {b}");
     }
 }

@@ -38,6 +38,7 @@ type Hook = Box<dyn FnMut() -> Result<()> + Send>;
 
 pub(crate) struct Prepared {
     pub(crate) is_timestamp: bool,
+    pub(crate) is_barrier: bool,
     pub(crate) dependencies: Vec<u32>,
 }
 
@@ -136,6 +137,7 @@ unsafe impl backend::Device for Handle {
     fn prepare(&self, commands: &CommandList) -> Result<Box<dyn Any + Send + Sync>> {
         let note = |(index, command)| Prepared {
             is_timestamp: matches!(command, Command::Timestamp { .. }),
+            is_barrier: matches!(command, Command::Barrier),
             dependencies: commands.dependencies(index).to_vec(),
         };
         *self.0.prepared.lock().unwrap() = commands.iter().enumerate().map(note).collect();

@@ -3,34 +3,31 @@
 use std::time::Duration;
 
 use hal_core::{
-    Buffer, CommandBuffer, Device, Executable, Kernel, MemoryKind, Result, Semaphore, Submission,
-    Timepoint, args, ensure,
+    Buffer, CommandBuffer, Executable, MemoryKind, Queue, Result, Semaphore, Submission, Timepoint,
+    ensure,
 };
 
-use super::program::{
-    Action, BUFFER_LEN, Base, Command, Event, Gate, Groups, LASTING, List, Program, SLOT_LEN, Span,
-};
-use crate::context::{injected, kernel};
-use crate::recording::Place;
+use super::program::{Action, BUFFER_LEN, Base, Call, Event, Gate, LASTING, Number, Program};
+use super::record::Lists;
+use crate::context::injected;
 
 /// A step that takes longer has hung.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Each step's outcome, and the lasting buffers at the end.
 pub(super) fn run(
-    device: &Device,
+    queues: &[Queue],
     kernels: &Executable,
     program: &Program,
 ) -> Result<(Vec<Result<()>>, Vec<u8>)> {
+    let device = queues[0].device();
     let count = program.steps.len();
     let semaphores = || Vec::from_iter((0..count).map(|_| Semaphore::new()));
     let mut run = Run {
-        device,
+        queues,
         program,
-        mix: kernel(kernels, "mix")?,
-        delay: kernel(kernels, "delay")?,
         buffers: Vec::new(),
-        lists: vec![None; program.lists.len()],
+        lists: Lists::new(device, kernels, program)?,
         gates: semaphores(),
         signals: semaphores(),
         sent: vec![None; count],
@@ -56,7 +53,8 @@ pub(super) fn run(
     }
     let mut outcomes = Vec::new();
     for (index, done) in run.sent.iter().flatten().enumerate() {
-        let (outcome, step) = (done.wait_timeout(PATIENCE), &program.steps[index]);
+        let outcome = done.wait_timeout(PATIENCE);
+        let step = &program.steps[index];
         ensure!(done.query().is_ready(), DeadlineExceeded, "step {index} hangs: {step:?}");
         outcomes.push(outcome);
     }
@@ -72,13 +70,10 @@ pub(super) fn run(
 }
 
 struct Run<'a> {
-    device: &'a Device,
+    queues: &'a [Queue],
     program: &'a Program,
-    mix: Kernel,
-    delay: Kernel,
     buffers: Vec<Buffer>,
-    /// Each is recorded when it is first submitted.
-    lists: Vec<Option<CommandBuffer>>,
+    lists: Lists<'a>,
     gates: Vec<Semaphore>,
     signals: Vec<Semaphore>,
     sent: Vec<Option<Timepoint>>,
@@ -87,21 +82,13 @@ struct Run<'a> {
 impl Run<'_> {
     fn send(&mut self, index: usize) -> Result<()> {
         let step = &self.program.steps[index];
-        let (queue, fails) = (self.device.queue(step.queue), step.fails);
+        let queue = &self.queues[step.queue % self.queues.len()];
+        let fails = step.fails;
         let submission = match &step.action {
-            Action::Submit { list, table } => {
-                let commands = match &self.lists[*list] {
-                    Some(commands) => commands.clone(),
-                    None => self.record(&self.program.lists[*list])?,
-                };
-                let bind =
-                    |&(buffer, offset): &(usize, usize)| self.buffers[buffer].slice(offset..);
-                let table = table.iter().map(bind).collect::<Result<Vec<_>>>()?;
-                queue.submit(self.lists[*list].insert(commands)).bind(&table)
-            }
+            Action::Submit(call) => self.start(call, |commands| queue.submit(commands))?,
+            Action::Prepare(call) => self.start(call, |commands| queue.prepare(commands))?,
             Action::Upload { target, bytes } => {
-                let (buffer, range) = target.resolve(&[]);
-                queue.upload(bytes.clone(), &self.buffers[buffer].slice(range)?)
+                queue.upload(bytes.clone(), &self.buffer(target.base).slice(target.bytes.clone())?)
             }
             Action::Call => queue.call(move || if fails { Err(injected()) } else { Ok(()) }),
             Action::Barrier => queue.barrier(),
@@ -115,6 +102,28 @@ impl Run<'_> {
         };
         self.sent[index] = Some(self.order(index, submission).send()?);
         Ok(())
+    }
+
+    /// The submission that `start` makes of a call's command buffer, with its table and values.
+    fn start(
+        &mut self,
+        call: &Call,
+        start: impl FnOnce(&CommandBuffer) -> Submission,
+    ) -> Result<Submission> {
+        let recorded = self.lists.get(call.list, &self.buffers)?;
+        let mut submission = start(&recorded.commands);
+        for binding in &call.table {
+            submission = submission.bind([&self.buffer(binding.base).slice(binding.offset..)?]);
+        }
+        for (&variable, value) in recorded.variables.iter().zip(call.values) {
+            let Number::Fixed(value) = value else { unreachable!("the host has no variables") };
+            submission = submission.set(variable, value);
+        }
+        Ok(submission)
+    }
+
+    fn buffer(&self, base: Base) -> &Buffer {
+        &self.buffers[base.buffer().expect("the host has only buffers")]
     }
 
     /// Adds a step's waits and its signal.
@@ -132,50 +141,5 @@ impl Run<'_> {
             submission = submission.unordered();
         }
         submission.signal(&self.signals[index], 1 + index as u64 % 3)
-    }
-
-    fn record(&self, list: &List) -> Result<CommandBuffer> {
-        let rec = if list.reusable { self.device.record_reusable() } else { self.device.record() };
-        let mut rec = rec.with_order(list.order);
-        let slots: Vec<_> = (0..list.slots).map(|_| rec.slot(SLOT_LEN)).collect();
-        let at = |span: &Span| match span.base {
-            Base::Buffer(buffer) => {
-                self.buffers[buffer].slice(span.bytes.clone()).map(Place::Direct)
-            }
-            Base::Slot(slot) => slots[slot].slice(span.bytes.clone()).map(Place::Slot),
-        };
-        for command in &list.commands {
-            match command {
-                Command::Fill { target, pattern } => match **pattern {
-                    [a, b, c, d] => rec.fill(&at(target)?, [a, b, c, d])?,
-                    [a, b] => rec.fill(&at(target)?, [a, b])?,
-                    _ => rec.fill(&at(target)?, pattern[0])?,
-                },
-                Command::Update { target, bytes } => rec.update(&at(target)?, bytes)?,
-                Command::Copy { source, target } => rec.copy(&at(source)?, &at(target)?)?,
-                Command::Mix { a, b, k, groups } => {
-                    let (a, b) = (at(a)?, at(b)?);
-                    let (a, n) = (a.read(), (b.len() / 4) as u32);
-                    let args = args![a, b, n, *k];
-                    // SAFETY: `a` and `b` have `n` words each and never overlap, and the generator
-                    // orders whatever else touches them.
-                    unsafe {
-                        match groups {
-                            Groups::Direct(x) => rec.dispatch(&self.mix, [*x, 1, 1], args),
-                            Groups::Indirect(xyz) => {
-                                rec.dispatch_indirect(&self.mix, &at(xyz)?, args)
-                            }
-                        }
-                    }?;
-                }
-                Command::Delay { a, b, micros } => {
-                    let (a, b) = (at(a)?, at(b)?);
-                    // SAFETY: as for `mix`, with one word each.
-                    unsafe { rec.dispatch(&self.delay, [1; 3], args![a.read(), b, *micros]) }?;
-                }
-                Command::Barrier => rec.barrier(),
-            }
-        }
-        rec.finish()
     }
 }

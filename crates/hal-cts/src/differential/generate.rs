@@ -3,9 +3,10 @@
 use fastrand::Rng;
 use hal_core::Order;
 
+use super::commands::{self, bytes, span};
 use super::program::{
-    Action, BUFFER_LEN, Base, Command, Event, Gate, Groups, LASTING, List, PAGE, Program, SLOT_LEN,
-    Span, Step,
+    Action, BUFFER_LEN, Base, Binding, Call, Command, Event, Footprint, Gate, LASTING, List, PAGE,
+    Program, SLOT_LEN, Span, Step,
 };
 
 pub(super) fn program(seed: u64) -> Program {
@@ -54,8 +55,9 @@ impl Generator {
     fn add(&mut self) {
         match self.rng.u8(0..20) {
             0..8 => {
-                let list = self.list();
-                self.submit(list);
+                let list = commands::list(&mut self.rng, &self.program, &self.live);
+                self.program.lists.push(list);
+                self.submit(self.program.lists.len() - 1);
             }
             8..13 if !self.program.lists.is_empty() => {
                 let list = self.rng.usize(..self.program.lists.len());
@@ -97,86 +99,60 @@ impl Generator {
             reusable: false,
             order: Order::Inferred,
             slots: 0,
+            has_variables: false,
+            has_scratch: false,
             commands,
         });
         let list = self.program.lists.len() - 1;
-        self.step(Action::Submit { list, table: Vec::new() }, Need::Essential);
-    }
-
-    fn list(&mut self) -> usize {
-        let slots = self.rng.usize(0..=3);
-        let direct = self.rng.usize(usize::from(slots == 0)..=2);
-        let mut bases: Vec<_> = (0..direct).map(|_| Base::Buffer(self.pick_live())).collect();
-        bases.extend((0..slots).map(Base::Slot));
-
-        let rng = &mut self.rng;
-        let order = if rng.u8(0..5) == 0 { Order::Explicit } else { Order::Inferred };
-        let len = if rng.u8(0..4) == 0 { rng.usize(0..3) } else { rng.usize(3..60) };
-        let mut commands = Vec::new();
-        while commands.len() < len {
-            for command in commands_over(rng, &bases) {
-                let mut since_barrier =
-                    commands.iter().rev().take_while(|it| !matches!(it, Command::Barrier));
-                if order == Order::Explicit && since_barrier.any(|it| may_conflict(it, &command)) {
-                    commands.push(Command::Barrier);
-                }
-                commands.push(command);
-            }
-        }
-        self.program.lists.push(List { reusable: rng.bool(), order, slots, commands });
-        self.program.lists.len() - 1
+        let call = Call { list, table: Vec::new(), values: commands::values(&mut self.rng) };
+        self.step(Action::Submit(call), Need::Essential);
     }
 
     fn named_buffers(&self, list: usize) -> Vec<usize> {
-        let spans = self.program.lists[list].commands.iter().flat_map(|command| {
-            let (read, written) = command.spans();
-            read.into_iter().chain(written)
-        });
-        let named = |span: &Span| match span.base {
-            Base::Buffer(buffer) => Some(buffer),
-            Base::Slot(_) => None,
-        };
-        spans.filter_map(named).collect()
+        self.program.footprint(&self.program.lists[list].commands).buffers()
     }
 
     fn submit(&mut self, list: usize) {
         // A table that aliases makes the commands run serially, which would hide a missing edge.
-        let (named, aliases) = (self.named_buffers(list), self.rng.u8(0..3) == 0);
-        let mut unused: Vec<_> =
-            self.live.iter().filter(|it| !named.contains(it)).copied().collect();
-        self.rng.shuffle(&mut unused);
-        let shared = named.first().copied().unwrap_or(unused[0]);
+        let aliases = self.rng.u8(0..3) == 0;
+        let named = self.named_buffers(list);
+        let mut choices = self.live.clone();
+        self.rng.shuffle(&mut choices);
+        choices.sort_by_key(|buffer| named.contains(buffer));
+        let shared = named.first().copied().unwrap_or(choices[0]);
         let table = (0..self.program.lists[list].slots).map(|slot| {
-            let buffer = if aliases && self.rng.u8(0..4) > 0 { shared } else { unused[slot] };
-            (buffer, PAGE * self.rng.usize(..=(BUFFER_LEN - SLOT_LEN) / PAGE))
+            let buffer = if aliases && self.rng.u8(0..4) > 0 { shared } else { choices[slot] };
+            let offset = PAGE * self.rng.usize(..=(BUFFER_LEN - SLOT_LEN) / PAGE);
+            Binding { base: Base::Buffer(buffer), offset }
         });
         let table = table.collect();
-        self.commands += self.program.lists[list].commands.len();
-        self.step(Action::Submit { list, table }, Need::Optional);
+        let call = Call { list, table, values: commands::values(&mut self.rng) };
+        if self.rng.u8(0..12) == 0 {
+            return self.step(Action::Prepare(call), Need::Optional);
+        }
+        self.commands += self.program.footprint_of_call(&call).commands;
+        self.step(Action::Submit(call), Need::Optional);
     }
 
     /// The buffers that `action` reads, and those that it writes. An alloca and a dealloca have
     /// none, since ordering them is the HAL's job.
     fn accesses(&self, action: &Action) -> (Vec<usize>, Vec<usize>) {
-        let (mut reads, mut writes) = (Vec::new(), Vec::new());
-        match action {
-            Action::Submit { list, table } => {
-                for (read, written) in self.program.lists[*list].commands.iter().map(Command::spans)
-                {
-                    reads.extend(read.into_iter().map(|span| span.resolve(table).0));
-                    writes.extend(written.map(|span| span.resolve(table).0));
-                }
+        let Footprint { reads, writes, .. } = match action {
+            Action::Submit(call) => self.program.footprint_of_call(call),
+            Action::Upload { target, .. } => {
+                Footprint { writes: vec![target.base], ..Footprint::default() }
             }
-            Action::Upload { target, .. } => writes.push(target.resolve(&[]).0),
-            _ => {}
-        }
-        (reads, writes)
+            _ => Footprint::default(),
+        };
+        [reads, writes].map(|it| it.into_iter().filter_map(Base::buffer).collect()).into()
     }
 
     fn step(&mut self, action: Action, need: Need) {
         let (reads, writes) = self.accesses(&action);
         let Self { rng, users, program: Program { steps, .. }, .. } = self;
-        let (index, queue, ordered) = (steps.len(), rng.usize(..self.queues), rng.u8(0..3) > 0);
+        let index = steps.len();
+        let queue = rng.usize(..self.queues);
+        let ordered = rng.u8(0..3) > 0;
 
         let mut after: Vec<_> =
             reads.iter().chain(&writes).filter_map(|it| users[*it].writer).collect();
@@ -229,78 +205,4 @@ impl Generator {
         program.schedule = schedule;
         program
     }
-}
-
-/// One command, or two that belong together.
-fn commands_over(rng: &mut Rng, bases: &[Base]) -> Vec<Command> {
-    let command = match rng.u8(0..40) {
-        0..5 => {
-            let width = 1 << rng.usize(0..3);
-            Command::Fill { target: span(rng, bases, width, None), pattern: bytes(rng, width) }
-        }
-        5..9 => {
-            let target = span(rng, bases, 1, None);
-            Command::Update { bytes: bytes(rng, target.bytes.len()), target }
-        }
-        9..17 => {
-            let (source, target) = pair(rng, bases, 1, None);
-            Command::Copy { source, target }
-        }
-        17..19 => {
-            let (a, b) = pair(rng, bases, 4, Some(4));
-            Command::Delay { a, b, micros: rng.u32(0..20) }
-        }
-        19 => Command::Barrier,
-        kind => {
-            // An odd multiplier loses nothing, so an earlier mistake stays visible.
-            let ((a, b), k) = (pair(rng, bases, 4, None), rng.u32(..) | 1);
-            let x = if rng.u8(0..8) == 0 { 0 } else { rng.u32(1..=2) };
-            let counts = span(rng, bases, 4, Some(12));
-            if kind == 20 && !counts.may_overlap(&b) {
-                let bytes = [x, 1, 1].map(u32::to_ne_bytes).concat();
-                let update = Command::Update { target: counts.clone(), bytes };
-                return vec![update, Command::Mix { a, b, k, groups: Groups::Indirect(counts) }];
-            }
-            Command::Mix { a, b, k, groups: Groups::Direct(x) }
-        }
-    };
-    vec![command]
-}
-
-/// A span of `len` bytes, or of any length, in multiples of `unit`.
-fn span(rng: &mut Rng, bases: &[Base], unit: usize, len: Option<usize>) -> Span {
-    let len = len.unwrap_or_else(|| {
-        let longest = [16, 64, PAGE / 3][rng.usize(..3)];
-        unit * rng.usize(..=longest / unit)
-    });
-    let base = bases[rng.usize(..bases.len())];
-    let pages = if matches!(base, Base::Slot(_)) { SLOT_LEN } else { BUFFER_LEN } / PAGE;
-    let start = PAGE * rng.usize(..pages) + unit * rng.usize(..=(PAGE - len) / unit);
-    Span { base, bytes: start..start + len }
-}
-
-/// Two spans of one length that no table makes overlap.
-fn pair(rng: &mut Rng, bases: &[Base], unit: usize, len: Option<usize>) -> (Span, Span) {
-    loop {
-        let first = span(rng, bases, unit, len);
-        let second = span(rng, bases, unit, Some(first.bytes.len()));
-        if !first.may_overlap(&second) {
-            return (first, second);
-        }
-    }
-}
-
-fn may_conflict(first: &Command, second: &Command) -> bool {
-    let clobbers = |writer: &Command, other: &Command| {
-        let (read, written) = other.spans();
-        let mut touched = read.into_iter().chain(written);
-        writer.spans().1.is_some_and(|target| touched.any(|span| span.may_overlap(target)))
-    };
-    clobbers(first, second) || clobbers(second, first)
-}
-
-fn bytes(rng: &mut Rng, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    rng.fill(&mut bytes);
-    bytes
 }

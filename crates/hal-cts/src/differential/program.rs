@@ -12,6 +12,8 @@ pub(super) const BUFFER_LEN: usize = 3 * PAGE;
 pub(super) const SLOT_LEN: usize = 2 * PAGE;
 /// Buffers below this index live throughout, and are the program's result. Allocas make the rest.
 pub(super) const LASTING: usize = 6;
+/// The most workgroups of a dispatch, and the most turns of a loop.
+pub(super) const MAX_COUNT: u32 = 3;
 
 pub(super) struct Program {
     /// The first contents of the lasting buffers, end to end.
@@ -52,11 +54,8 @@ pub(super) enum Gate {
 
 #[derive(Debug)]
 pub(super) enum Action {
-    /// Each slot is bound to a buffer, from a byte offset on.
-    Submit {
-        list: usize,
-        table: Vec<(usize, usize)>,
-    },
+    Submit(Call),
+    Prepare(Call),
     Upload {
         target: Span,
         bytes: Vec<u8>,
@@ -68,11 +67,39 @@ pub(super) enum Action {
     Dealloca(usize),
 }
 
+/// A command buffer, with what its slots and variables get.
+#[derive(Debug)]
+pub(super) struct Call {
+    pub(super) list: usize,
+    pub(super) table: Vec<Binding>,
+    /// For [`Number::Count`] and [`Number::Multiplier`], if the list has variables.
+    pub(super) values: [Number; 2],
+}
+
+/// Memory from a byte offset on.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Binding {
+    pub(super) base: Base,
+    pub(super) offset: usize,
+}
+
+/// A value, or one of the two variables.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Number {
+    Fixed(u32),
+    /// It is at most [`MAX_COUNT`].
+    Count,
+    Multiplier,
+}
+
 /// A command buffer.
 pub(super) struct List {
     pub(super) reusable: bool,
     pub(super) order: Order,
     pub(super) slots: usize,
+    pub(super) has_variables: bool,
+    /// Whether it has [`SLOT_LEN`] bytes of scratch memory, which it fills first.
+    pub(super) has_scratch: bool,
     pub(super) commands: Vec<Command>,
 }
 
@@ -80,18 +107,30 @@ pub(super) enum Command {
     Fill { target: Span, pattern: Vec<u8> },
     Update { target: Span, bytes: Vec<u8> },
     Copy { source: Span, target: Span },
-    Mix { a: Span, b: Span, k: u32, groups: Groups },
+    Mix { a: Span, b: Span, k: Number, groups: Groups, passing: Passing },
     Delay { a: Span, b: Span, micros: u32 },
     Barrier,
+    Loop { condition: Span, turns: Number, body: Vec<Command> },
+    Branch { condition: Span, then: Vec<Command>, otherwise: Vec<Command> },
+    Run(Call),
+}
+
+/// How a dispatch reaches its buffers, where the backend has a kernel for that.
+#[derive(Clone, Copy)]
+pub(super) enum Passing {
+    Arguments,
+    Fields,
+    /// By addresses in a struct that the HAL knows nothing of, and `uses`.
+    Addresses,
 }
 
 pub(super) enum Groups {
-    Direct(u32),
+    Direct(Number),
     /// The command before writes the counts here.
     Indirect(Span),
 }
 
-/// Bytes within one page, except in the fill that follows an alloca.
+/// Bytes within one page, except in the fill that starts an alloca or scratch memory.
 #[derive(Clone, Debug)]
 pub(super) struct Span {
     pub(super) base: Base,
@@ -102,10 +141,11 @@ pub(super) struct Span {
 pub(super) enum Base {
     Buffer(usize),
     Slot(usize),
+    Scratch,
 }
 
 impl Command {
-    /// What it reads, and what it writes.
+    /// What it reads, and what it writes, apart from the commands inside it.
     pub(super) fn spans(&self) -> (Vec<&Span>, Option<&Span>) {
         match self {
             Self::Fill { target, .. } | Self::Update { target, .. } => (vec![], Some(target)),
@@ -113,8 +153,79 @@ impl Command {
             Self::Copy { source: a, target: b }
             | Self::Mix { a, b, .. }
             | Self::Delay { a, b, .. } => (vec![a], Some(b)),
-            Self::Barrier => (vec![], None),
+            Self::Loop { condition, .. } | Self::Branch { condition, .. } => {
+                (vec![condition], None)
+            }
+            Self::Barrier | Self::Run(_) => (vec![], None),
         }
+    }
+
+    pub(super) fn has_commands(&self) -> bool {
+        matches!(self, Self::Loop { .. } | Self::Branch { .. } | Self::Run(_))
+    }
+}
+
+/// All that some commands may touch, and how many they are, with those inside them.
+#[derive(Default)]
+pub(super) struct Footprint {
+    pub(super) reads: Vec<Base>,
+    pub(super) writes: Vec<Base>,
+    pub(super) commands: usize,
+}
+
+impl Program {
+    pub(super) fn footprint(&self, commands: &[Command]) -> Footprint {
+        let mut all = Footprint { commands: commands.len(), ..Footprint::default() };
+        for command in commands {
+            let (read, written) = command.spans();
+            all.reads.extend(read.iter().map(|span| span.base));
+            all.writes.extend(written.map(|span| span.base));
+            match command {
+                Command::Loop { body, .. } => all.add(self.footprint(body)),
+                Command::Branch { then, otherwise, .. } => {
+                    all.add(self.footprint(then));
+                    all.add(self.footprint(otherwise));
+                }
+                Command::Run(call) => all.add(self.footprint_of_call(call)),
+                _ => {}
+            }
+        }
+        all
+    }
+
+    /// In the caller's terms. A slot counts as read even if no command names it.
+    pub(super) fn footprint_of_call(&self, call: &Call) -> Footprint {
+        let Footprint { reads, writes, commands } = self.footprint(&self.lists[call.list].commands);
+        let outside = |base| match base {
+            Base::Buffer(_) => Some(base),
+            Base::Slot(slot) => Some(call.table[slot].base),
+            Base::Scratch => None,
+        };
+        let bound = call.table.iter().map(|binding| binding.base);
+        Footprint {
+            reads: reads.into_iter().filter_map(outside).chain(bound).collect(),
+            writes: writes.into_iter().filter_map(outside).collect(),
+            commands,
+        }
+    }
+}
+
+impl Footprint {
+    fn add(&mut self, other: Self) {
+        self.reads.extend(other.reads);
+        self.writes.extend(other.writes);
+        self.commands += other.commands;
+    }
+
+    /// The buffers that it names directly.
+    pub(super) fn buffers(&self) -> Vec<usize> {
+        self.reads.iter().chain(&self.writes).filter_map(|base| base.buffer()).collect()
+    }
+}
+
+impl Base {
+    pub(super) fn buffer(self) -> Option<usize> {
+        if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
     }
 }
 
@@ -123,14 +234,5 @@ impl Span {
     pub(super) fn may_overlap(&self, other: &Self) -> bool {
         let (a, b) = (self.bytes.start % PAGE, other.bytes.start % PAGE);
         a < b + other.bytes.len() && b < a + self.bytes.len()
-    }
-
-    /// Its buffer under `table`, and its bytes there.
-    pub(super) fn resolve(&self, table: &[(usize, usize)]) -> (usize, Range<usize>) {
-        let (buffer, offset) = match self.base {
-            Base::Buffer(buffer) => (buffer, 0),
-            Base::Slot(slot) => table[slot],
-        };
-        (buffer, offset + self.bytes.start..offset + self.bytes.end)
     }
 }

@@ -26,7 +26,9 @@ macro_rules! tests {
 mod alloca;
 mod bounded;
 mod collective;
+mod composition;
 mod conflicts;
+mod control;
 mod cooperative;
 mod differential;
 mod dispatch;
@@ -40,6 +42,7 @@ mod lifetime;
 mod memory;
 mod order;
 mod queues;
+mod reach;
 mod refusal;
 mod semaphore;
 mod sharing;
@@ -47,6 +50,7 @@ mod soak;
 mod streaming;
 mod submission;
 mod transfer;
+mod variables;
 
 /// Simplest first, so that the first failure is the most telling.
 pub(crate) const TOPICS: &[(&str, &[Test])] = &[
@@ -58,6 +62,10 @@ pub(crate) const TOPICS: &[(&str, &[Test])] = &[
     ("dispatch", dispatch::TESTS),
     ("order", order::TESTS),
     ("indirect", indirect::TESTS),
+    ("variables", variables::TESTS),
+    ("reach", reach::TESTS),
+    ("composition", composition::TESTS),
+    ("control", control::TESTS),
     ("cooperative", cooperative::TESTS),
     ("submission", submission::TESTS),
     ("host", host::TESTS),

@@ -13,8 +13,8 @@ use std::task::Poll;
 use std::time::Duration;
 use std::{ptr, thread};
 
-use hal_core::backend::{self, Argument, Command, CommandList, Dispatch, Extent, Uri, Work};
-use hal_core::{DeviceInfo, KernelInfo, MemoryKind, Result, error};
+use hal_core::backend::{self, Argument, Command, CommandList, Dispatch, Region, Uri, Work};
+use hal_core::{DeviceInfo, Features, KernelInfo, MemoryKind, Result, error};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Defect {
@@ -27,11 +27,14 @@ pub(crate) enum Defect {
     SkipsWaits,
 }
 
-pub(crate) fn open(defect: Defect) -> hal_core::Device {
-    backend::new_driver(Driver(defect)).open("adversary").unwrap()
+pub(crate) fn open(defect: Defect, features: Features) -> hal_core::Device {
+    backend::new_driver(Driver { defect, features }).open("adversary").unwrap()
 }
 
-struct Driver(Defect);
+struct Driver {
+    defect: Defect,
+    features: Features,
+}
 
 impl backend::Driver for Driver {
     fn name(&self) -> &str {
@@ -42,11 +45,12 @@ impl backend::Driver for Driver {
         let mut info = DeviceInfo::default();
         (info.limits.grid, info.limits.workgroup_size) = ([64; 3], [64; 3]);
         info.limits.workgroup_threads = 64;
+        info.features = self.features;
         Ok(vec![info])
     }
 
     fn open(&self, _: &Uri<'_>) -> Result<Box<dyn backend::Device>> {
-        Ok(Box::new(Device { info: self.devices()?.remove(0), defect: self.0 }))
+        Ok(Box::new(Device { info: self.devices()?.remove(0), defect: self.defect }))
     }
 }
 
@@ -71,7 +75,7 @@ unsafe impl backend::Device for Device {
     }
 
     fn load(&self, _: &[u8]) -> Result<Box<dyn backend::Executable>> {
-        Ok(Box::new(Executable(["mix", "delay"].map(KernelInfo::new))))
+        Ok(Box::new(Executable(["mix", "mix_packed", "delay"].map(KernelInfo::new))))
     }
 
     fn prepare(&self, _: &CommandList) -> Result<Box<dyn Any + Send + Sync>> {
@@ -101,7 +105,7 @@ impl backend::Memory for Memory {
     }
 }
 
-struct Executable([KernelInfo; 2]);
+struct Executable([KernelInfo; 3]);
 struct Kernel;
 
 impl backend::Kernel for Kernel {}
@@ -147,19 +151,15 @@ impl Stream {
 
     unsafe fn execute(&mut self, work: &Work<'_>) -> Result<()> {
         static RUNNING: std::sync::Mutex<()> = std::sync::Mutex::new(());
-        let (commands, table) = (work.commands.clone(), work.table.to_vec());
-        let order = if work.serial && self.defect != Defect::IgnoresAliasing {
-            (0..commands.len()).collect()
-        } else {
-            latest_first(&commands, self.defect)
-        };
+        let commands = work.commands.clone();
+        let run = Run { table: work.table.to_vec(), serial: work.serial, defect: self.defect };
         self.enqueue(move || {
             if fastrand::u8(0..4) == 0 {
                 thread::sleep(Duration::from_micros(fastrand::u64(..2000)));
             }
             let _running = RUNNING.lock();
             // SAFETY: the caller keeps the memory valid until the next event, which comes later.
-            order.iter().for_each(|index| unsafe { run(commands.command(*index), &table) });
+            unsafe { run.list(&commands) };
         })
     }
 }
@@ -205,35 +205,68 @@ fn latest_first(commands: &CommandList, defect: Defect) -> Vec<usize> {
     order
 }
 
-/// # Safety
-///
-/// The command's memory is valid, and nothing else is using it.
-unsafe fn run(command: Command<'_>, table: &[u64]) {
-    let start = |extent: Extent| ptr::with_exposed_provenance_mut::<u8>(extent.address as usize);
-    // SAFETY: hal-core has checked the ranges, and the suite passes what the kernels take.
-    unsafe {
-        match command {
-            Command::Fill { target, pattern, .. } => {
-                let (target, pattern) = (target.resolve(table), pattern.to_ne_bytes());
-                (0..target.len).for_each(|i| start(target).add(i).write(pattern[i % 4]));
-            }
-            Command::Copy { source, target } => {
-                let (source, target) = (source.resolve(table), target.resolve(table));
-                start(source).copy_to(start(target), target.len);
-            }
-            Command::Dispatch(dispatch @ Dispatch { name, grid: [groups, ..], .. }) => {
-                let (mut buffers, mut values) = (Vec::new(), Vec::new());
-                dispatch.arguments().for_each(|argument| match argument {
-                    Argument::Buffer(it) => buffers.push(start(it.resolve(table)).cast::<u32>()),
-                    Argument::Value(it) => values.push(u32::from_ne_bytes(it.try_into().unwrap())),
-                });
-                let (n, k) = if name == "mix" { (values[0], values[1]) } else { (1, 0) };
-                for i in 0..n.min(groups.saturating_mul(64)) as usize {
-                    let (a, b) = (buffers[0].add(i), buffers[1].add(i));
-                    *b = (*b).wrapping_mul(k).wrapping_add(*a);
+/// One submission. Its methods need its memory to be valid, and nothing else to be using that.
+struct Run {
+    table: Vec<u64>,
+    serial: bool,
+    defect: Defect,
+}
+
+impl Run {
+    unsafe fn list(&self, commands: &CommandList) {
+        let order = match self.serial && self.defect != Defect::IgnoresAliasing {
+            true => (0..commands.len()).collect(),
+            false => latest_first(commands, self.defect),
+        };
+        // SAFETY: the contract is the same.
+        order.into_iter().for_each(|index| unsafe { self.command(commands.command(index)) });
+    }
+
+    unsafe fn command(&self, command: Command<'_>) {
+        let start = |region: Region| pointer::<u8>(region.resolve(&self.table).address);
+        // SAFETY: hal-core has checked the ranges, and the suite passes what the kernels take.
+        unsafe {
+            let is_set = |condition| start(condition).cast::<u32>().read() != 0;
+            match command {
+                Command::Fill { target, pattern, .. } => {
+                    let pattern = pattern.to_ne_bytes();
+                    (0..target.len()).for_each(|i| start(target).add(i).write(pattern[i % 4]));
                 }
+                Command::Copy { source, target } => {
+                    start(source).copy_to(start(target), target.len())
+                }
+                Command::Dispatch(dispatch) => {
+                    self.dispatch(&dispatch.resolve(&self.table, &mut Vec::new()).unwrap());
+                }
+                Command::Loop(it) => (0..it.max_turns(&self.table))
+                    .take_while(|_| is_set(it.condition))
+                    .for_each(|_| self.list(it.body)),
+                Command::Branch(it) if is_set(it.condition) => self.list(it.then),
+                Command::Branch(it) => self.list(it.otherwise),
+                _ => {}
             }
-            _ => {}
         }
     }
+
+    /// All three kernels start with two addresses.
+    unsafe fn dispatch(&self, dispatch: &Dispatch<'_>) {
+        let mut bytes = Vec::new();
+        dispatch.arguments().for_each(|argument| match argument {
+            Argument::Buffer(it) => bytes.extend(it.resolve(&self.table).address.to_ne_bytes()),
+            Argument::Value(it) => bytes.extend(it),
+        });
+        let [a, b] = bytemuck::pod_read_unaligned::<[u64; 2]>(&bytes[..16]).map(pointer::<u32>);
+        let [n, k]: [u32; 2] = match dispatch.name {
+            "delay" => [1, 0],
+            _ => bytemuck::pod_read_unaligned(&bytes[16..]),
+        };
+        for i in 0..n.min(dispatch.grid[0].saturating_mul(64)) as usize {
+            // SAFETY: the suite passes `n` words of each.
+            unsafe { *b.add(i) = (*b.add(i)).wrapping_mul(k).wrapping_add(*a.add(i)) };
+        }
+    }
+}
+
+fn pointer<T>(address: u64) -> *mut T {
+    ptr::with_exposed_provenance_mut(address as usize)
 }

@@ -4,13 +4,21 @@ mod backend;
 
 use std::thread;
 
-use hal_core::Result;
+use hal_core::{Features, Result};
 
 use self::backend::Defect;
 
-fn check_programs(defect: Defect) -> Result<()> {
+/// Those with which variables, loops and branches reach the backend as they were recorded.
+fn all_features() -> Features {
+    let mut features = Features::default();
+    features.variables = true;
+    features.control_flow = true;
+    features
+}
+
+fn check_programs(defect: Defect, features: Features) -> Result<()> {
     let count = std::env::var("HAL_CTS_PROGRAMS").map_or(150, |text| text.parse().unwrap());
-    let device = backend::open(defect);
+    let device = backend::open(defect, features);
     let kernels = device.load(&[])?;
     let check = |seed| hal_cts::check_program(&device, &kernels, seed);
     // Threads share the queues, so their submissions are held behind and woken by each other.
@@ -23,7 +31,7 @@ fn check_programs(defect: Defect) -> Result<()> {
 
 #[track_caller]
 fn assert_caught(defect: Defect) {
-    let error = check_programs(defect).unwrap_err().to_string();
+    let error = check_programs(defect, all_features()).unwrap_err().to_string();
     // Wrong bytes may also turn up as an indirect dispatch's counts.
     let symptoms = ["memory differs from the model", "past the limit"];
     assert!(symptoms.iter().any(|symptom| error.contains(symptom)), "{error}");
@@ -32,7 +40,12 @@ fn assert_caught(defect: Defect) {
 
 #[test]
 fn the_inferred_edges_are_enough_in_any_order() -> Result<()> {
-    check_programs(Defect::None)
+    check_programs(Defect::None, all_features())
+}
+
+#[test]
+fn a_backend_with_no_features_gives_the_same_results() -> Result<()> {
+    check_programs(Defect::None, Features::default())
 }
 
 #[test]

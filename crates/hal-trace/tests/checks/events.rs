@@ -128,6 +128,34 @@ pub(super) fn zones_nest_and_are_named_on_every_replay(rig: &Rig) -> Result<()> 
     Ok(())
 }
 
+pub(super) fn a_loop_shows_the_bodies_that_its_last_turn_ran(rig: &Rig) -> Result<()> {
+    let words = rig.device.upload(&[1u32; 2])?;
+    let flag = words.slice(4..)?;
+    let log = log(Level::Commands, || {
+        let mut rec = rig.device.record_reusable();
+        rec.repeat_while(&words, 3, |turn| {
+            rig.spin(turn, MILLISECOND)?;
+            turn.branch(&flag, |then| then.fill(&flag, 0u32), |it| it.update(&flag, &[0u32]))
+        })?;
+        rec.when(&flag, |never| never.fill(&flag, 0u32))?;
+        let commands = rec.finish()?;
+        rig.device.queue(0).prepare(&commands).send()?;
+        rig.run(&commands)
+    })?;
+    let [zones] = &log.submissions[..] else { panic!("one submission ran") };
+    let expected = [
+        ("command buffer", ZoneKind::CommandBuffer, None),
+        ("loop", ZoneKind::Group, Some(0)),
+        ("spin", ZoneKind::Dispatch, Some(1)),
+        ("branch", ZoneKind::Group, Some(1)),
+        ("copy", ZoneKind::Transfer, Some(3)),
+        ("branch", ZoneKind::Group, Some(0)),
+    ];
+    assert_eq!(outline(zones), expected);
+    assert!(zones[2].start - zones[1].start >= 2 * MILLISECOND, "two turns came before");
+    Ok(())
+}
+
 pub(super) fn the_coarse_level_has_only_command_buffers_and_groups(rig: &Rig) -> Result<()> {
     let log = log(Level::CommandBuffers, || rig.run(&grouped(rig)?))?;
     let [zones] = &log.submissions[..] else { panic!("one submission was sent") };

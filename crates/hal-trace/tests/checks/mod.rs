@@ -19,6 +19,7 @@ pub(crate) use checks;
 
 const EVERYWHERE: &[Check] = checks![
     events::zones_nest_and_are_named_on_every_replay,
+    events::a_loop_shows_the_bodies_that_its_last_turn_ran,
     events::the_coarse_level_has_only_command_buffers_and_groups,
     events::groups_begin_and_end_as_they_are_issued,
     events::zones_span_an_indirect_dispatch,
