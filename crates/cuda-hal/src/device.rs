@@ -1,19 +1,18 @@
-//! An open GPU, and the choice between graphs and streams.
+//! An open GPU.
 
 use std::any::Any;
 use std::sync::Arc;
 
-use hal_core::backend::{self, Command, CommandList, DlpackPlace, Extent, Uri};
+use hal_core::backend::{self, CommandList, DlpackPlace, Extent, Uri};
 use hal_core::{DeviceInfo, MemoryKind, QueueOptions, Result, ensure};
 
 use crate::builtins::Builtins;
 use crate::driver::{Context, Unassigned, call};
 use crate::executable::Executable;
 use crate::fault::{Counters, Faults};
-use crate::graph::Graphs;
 use crate::memory::Allocator;
-use crate::native::NativeOp;
-use crate::stream::{MAX_LANES, Plan, Stream};
+use crate::prepared::{Mode, Prepared};
+use crate::stream::{MAX_LANES, Stream};
 
 pub(crate) struct Device {
     pub(crate) context: Context,
@@ -24,17 +23,11 @@ pub(crate) struct Device {
     builtins: Arc<Builtins>,
 }
 
-/// How one command buffer runs.
-pub(crate) enum Prepared {
-    Graph(Graphs),
-    Stream(Plan),
-}
-
 impl Device {
     pub(crate) fn new(context: Context, info: DeviceInfo, options: Options) -> Result<Self> {
         let allocator = Allocator::new(&context, &info, options.pools)?;
         let counters = (options.faults == Faults::Name).then(|| Counters::new(&context));
-        let builtins = Arc::new(Builtins::new(&context, counters.transpose()?));
+        let builtins = Arc::new(Builtins::new(&context, &info.uri, counters.transpose()?));
         Ok(Self { context, info, options, allocator, unassigned: Unassigned::default(), builtins })
     }
 }
@@ -129,28 +122,8 @@ unsafe impl backend::Device for Device {
     }
 
     fn prepare(&self, commands: &CommandList) -> Result<Box<dyn Any + Send + Sync>> {
-        let (mut needs_stream, mut captures) = (false, false);
-        for command in commands.iter() {
-            match command {
-                Command::Native(native) if NativeOp::of(&native)?.is_captured() => captures = true,
-                Command::Native(_) => needs_stream = true,
-                Command::Timestamp { .. } => _ = self.builtins.timestamp()?,
-                _ => {}
-            }
-        }
-        let wants_graph = match self.options.mode {
-            Mode::Graph => true,
-            Mode::Stream => false,
-            Mode::Auto => {
-                let can_capture = self.context.api().cuStreamBeginCaptureToGraph.is_some();
-                commands.is_reusable() && commands.len() > 1 && (can_capture || !captures)
-            }
-        };
-        Ok(Box::new(if wants_graph && !needs_stream {
-            Prepared::Graph(Graphs::new(commands))
-        } else {
-            Prepared::Stream(Plan::new(commands, self.options.lanes))
-        }))
+        let prepared = Prepared::new(commands, &self.options, &self.context, &self.builtins)?;
+        Ok(Box::new(prepared))
     }
 
     fn stream(&self) -> Result<Box<dyn backend::Stream>> {
@@ -165,17 +138,10 @@ unsafe impl backend::Device for Device {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Options {
-    mode: Mode,
-    lanes: usize,
+    pub(crate) mode: Mode,
+    pub(crate) lanes: usize,
     pools: bool,
     faults: Faults,
-}
-
-#[derive(Clone, Copy)]
-enum Mode {
-    Auto,
-    Graph,
-    Stream,
 }
 
 impl Options {

@@ -109,6 +109,8 @@ fn describe(api: &Api, ordinal: i32, device: CUdevice) -> Result<(CUdevice, Devi
     info.features.early_launch = major >= 9;
     info.features.cooperative_launch =
         attribute(Attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0;
+    info.features.variables = true;
+    info.features.control_flow = version >= 12040 && api.cuGraphConditionalHandleCreate.is_some();
     info.features.queue_priorities =
         attribute(Attribute::CU_DEVICE_ATTRIBUTE_STREAM_PRIORITIES_SUPPORTED)? != 0;
     info.features.queue_partitions = major >= 6 && api.cuGreenCtxStreamCreate.is_some();

@@ -34,11 +34,13 @@
 //!
 //! With `auto`, a reusable command buffer of two or more commands becomes a graph, built at its
 //! first submission to each queue; a new binding table re-points only the nodes whose addresses
-//! changed. The rest go to streams, since building a graph costs more than launching it once.
-//! Whatever the mode, [uncaptured](NativeOp::uncaptured) operations need a stream.
+//! changed. So does any with a loop or a branch. The rest go to streams, since building a graph costs
+//! more than launching it once. Whatever the mode, [uncaptured](NativeOp::uncaptured) operations need a stream.
 //!
-//! A graph is built again once memory that its fills, copies or native operations used has been
-//! released: by a trim, under `pools=off`, or with the last buffer of an import.
+//! [`CommandBuffer::stats`](hal_core::CommandBuffer::stats) counts the builds. A graph is built again
+//! if memory was released (by a trim, under `pools=off`, or with the last buffer of an import) that
+//! it filled or copied other than by a kernel: in a native operation, or in a command of 1 MiB or
+//! more. Such commands become kernels if that happens to a new graph.
 //!
 //! # Sharing the process
 //!
@@ -65,13 +67,16 @@ mod limits;
 mod lower;
 mod memory;
 mod native;
+mod prepared;
 mod stream;
+mod tensor_map;
 
 pub use cuda_driver_sys as sys;
 pub use driver::Context;
 use hal_core::{Device, Driver, Result, backend};
 pub use kernel::raw_function;
 pub use native::{NativeCall, NativeOp, RecordNative};
+pub use tensor_map::{Swizzle, TensorLayout, TensorMap};
 
 /// Opens the GPU at `uri`, such as `cuda` or `cuda://1?mode=stream`.
 ///

@@ -3,11 +3,12 @@
 use std::any::Any;
 use std::ffi::c_void;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use cuda_driver_sys::{
     CUDA_KERNEL_NODE_PARAMS, CUfunction, CUlaunchAttribute, CUlaunchAttributeID,
 };
-use hal_core::backend::{Argument, Command, Dispatch, Region};
+use hal_core::backend::{Argument, Command, Dispatch, Extent, Region};
 use hal_core::{Error, Result, error};
 
 use crate::builtins::Builtins;
@@ -21,6 +22,8 @@ pub(crate) struct Launch<'a> {
     cooperative: bool,
     /// Whether it may start before the kernel before it ends.
     pub(crate) early: bool,
+    /// Whether its grid has turned out empty. `params` then has the smallest that it could run.
+    pub(crate) is_empty: bool,
     arguments: PhantomData<&'a ()>,
 }
 
@@ -42,47 +45,98 @@ pub(crate) fn attribute(id: CUlaunchAttributeID) -> CUlaunchAttribute {
 
 /// Turns commands into launches, reusing its memory from one to the next.
 pub(crate) struct Lowering {
-    builtins: std::sync::Arc<Builtins>,
+    builtins: Arc<Builtins>,
+    /// The values of a dispatch that the table has a say in.
+    values: Vec<u8>,
+    arguments: Arguments,
+}
+
+#[derive(Default)]
+struct Arguments {
     /// One for each argument; those of values are unused.
     words: Vec<u64>,
     pointers: Vec<*mut c_void>,
 }
 
 // SAFETY: the pointers are rewritten before each use.
-unsafe impl Send for Lowering {}
+unsafe impl Send for Arguments {}
+
+enum Value<'a> {
+    Word(u64),
+    Bytes(&'a [u8]),
+}
 
 impl Lowering {
-    pub(crate) fn new(builtins: std::sync::Arc<Builtins>) -> Self {
-        Self { builtins, words: Vec::new(), pointers: Vec::new() }
+    pub(crate) fn new(builtins: Arc<Builtins>) -> Self {
+        Self { builtins, values: Vec::new(), arguments: Arguments::default() }
     }
 
-    pub(crate) fn dispatch<'a>(
+    /// A dispatch, a timestamp, a fill or a copy, as a kernel.
+    pub(crate) fn kernel<'a>(
         &'a mut self,
-        dispatch: &Dispatch<'a>,
+        command: &Command<'a>,
         table: &[u64],
     ) -> Result<Launch<'a>> {
+        let address = |region: &Region| region.resolve(table).address;
+        match command {
+            Command::Dispatch(dispatch) => self.dispatch(dispatch, table),
+            Command::Timestamp { target } => {
+                Ok(self.arguments.of_words(self.builtins.timestamp()?, [address(target)]))
+            }
+            Command::Copy { source, target } => {
+                let [copy, _] = self.builtins.copy_and_fill()?;
+                Ok(self.transfer(copy, target.resolve(table), address(source)))
+            }
+            Command::Fill { target, pattern, .. } => {
+                let [_, fill] = self.builtins.copy_and_fill()?;
+                Ok(self.transfer(fill, target.resolve(table), (*pattern).into()))
+            }
+            _ => Err(unsupported(command)),
+        }
+    }
+
+    fn dispatch<'a>(&'a mut self, dispatch: &Dispatch<'a>, table: &[u64]) -> Result<Launch<'a>> {
         let kernel: &Kernel = (dispatch.kernel as &dyn Any)
             .downcast_ref()
             .ok_or_else(|| error!(InvalidArgument, "it is not a CUDA kernel"))?;
+        let mut dispatch = dispatch.resolve(table, &mut self.values)?;
         let arguments = dispatch.arguments().map(|argument| match argument {
             Argument::Buffer(region) => Value::Word(region.resolve(table).address),
             Argument::Value(bytes) => Value::Bytes(bytes),
         });
-        let mut launch = self.single_thread(kernel.function.raw, arguments);
+        let mut launch = self.arguments.single_thread(kernel.function.raw, arguments);
+        if dispatch.grid.contains(&0) {
+            launch.is_empty = true;
+            dispatch.grid = dispatch.launch.cluster_size.unwrap_or([1; 3]);
+        }
         let params = &mut launch.params;
-        [params.gridDimX, params.gridDimY, params.gridDimZ] = kernel.grid(dispatch);
+        [params.gridDimX, params.gridDimY, params.gridDimZ] = kernel.grid(&dispatch);
         [params.blockDimX, params.blockDimY, params.blockDimZ] = dispatch.launch.workgroup_size;
         params.sharedMemBytes = dispatch.launch.shared_memory;
         launch.cluster_size = dispatch.launch.cluster_size;
         launch.cooperative = dispatch.launch.cooperative;
         launch.early = kernel.is_early(dispatch.launch);
-        kernel.note_launch(dispatch);
+        kernel.note_launch(&dispatch);
         Ok(launch)
     }
 
-    pub(crate) fn timestamp(&mut self, target: Region, table: &[u64]) -> Result<Launch<'_>> {
-        let target = Value::Word(target.resolve(table).address);
-        Ok(self.single_thread(self.builtins.timestamp()?, [target].into_iter()))
+    /// `with` is a copy's source or a fill's pattern.
+    fn transfer(&mut self, function: CUfunction, target: Extent, with: u64) -> Launch<'_> {
+        const THREADS: usize = 256;
+        const BYTES_PER_THREAD: usize = 16;
+        /// Enough to fill any GPU. Past that, each thread takes several turns.
+        const MAX_WORKGROUPS: usize = 1 << 13;
+        let workgroups = target.len.div_ceil(THREADS * BYTES_PER_THREAD).min(MAX_WORKGROUPS);
+        let mut launch =
+            self.arguments.of_words(function, [target.address, with, target.len as u64]);
+        launch.params.gridDimX = workgroups as u32;
+        launch.params.blockDimX = THREADS as u32;
+        launch
+    }
+
+    /// The kernel of `decide.ptx`.
+    pub(crate) fn decide(&mut self, arguments: [u64; 5]) -> Result<Launch<'_>> {
+        Ok(self.arguments.of_words(self.builtins.decide()?, arguments))
     }
 
     /// What to launch before and after `command`, if faults are to name it.
@@ -91,7 +145,13 @@ impl Lowering {
     }
 
     pub(crate) fn marker(&mut self, marker: Marker) -> Launch<'_> {
-        self.single_thread(marker.function, [Value::Word(marker.word)].into_iter())
+        self.arguments.of_words(marker.function, [marker.word])
+    }
+}
+
+impl Arguments {
+    fn of_words<const N: usize>(&mut self, function: CUfunction, words: [u64; N]) -> Launch<'_> {
+        self.single_thread(function, words.into_iter().map(Value::Word))
     }
 
     fn single_thread<'a>(
@@ -124,14 +184,10 @@ impl Lowering {
             cluster_size: None,
             cooperative: false,
             early: false,
+            is_empty: false,
             arguments: PhantomData,
         }
     }
-}
-
-enum Value<'a> {
-    Word(u64),
-    Bytes(&'a [u8]),
 }
 
 /// Says which kernel a driver's error is about.

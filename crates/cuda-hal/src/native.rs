@@ -32,11 +32,16 @@ pub trait RecordNative: private::Sealed {
     /// # Ok(()) }
     /// ```
     ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if an operand is another device's or another recorder's.
+    ///
     /// # Safety
     ///
-    /// The work touches only its operands and memory that the operation itself owns, and writes no
-    /// operand declared [`read`](hal_core::Buffer::read). It is all on the stream it is given, or
-    /// joined back into that.
+    /// - The work touches only its operands, and memory that the operation itself owns.
+    /// - It writes no operand that is declared [`read`](hal_core::Buffer::read).
+    /// - It is all on the stream that it is given, or joined back into that.
+    /// - It is in no race, as for [`Recorder::dispatch`].
     unsafe fn native(&mut self, name: &str, operands: &[Operand<'_>], op: NativeOp) -> Result<()>;
 }
 
@@ -68,8 +73,10 @@ type Enqueue = dyn Fn(&NativeCall<'_>) -> Result<()> + Send + Sync;
 impl NativeOp {
     /// An operation that a graph may capture (from CUDA 12.3 on).
     ///
-    /// In a graph, `enqueue` runs only when its operands have addresses that it has not lately
-    /// seen, and what it enqueued is replayed. That rebuilds the graph; each queue keeps eight.
+    /// In a graph, `enqueue` runs only when its operands have addresses that are not among the last
+    /// eight sets, and what it enqueued is replayed. One over slots is captured alone, and swapped
+    /// into the graph. That needs it to enqueue the same kinds of work each time, and to allocate
+    /// nothing (give cuBLAS a workspace); otherwise the graph is built again.
     pub fn new(enqueue: impl Fn(&NativeCall<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
         Self { enqueue: Box::new(enqueue), captured: true }
     }

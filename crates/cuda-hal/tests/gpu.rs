@@ -12,13 +12,14 @@ mod gpu {
     pub(crate) mod launches;
     pub(crate) mod native;
     pub(crate) mod placement;
+    pub(crate) mod replays;
     pub(crate) mod support;
 }
 
 use std::process::{Command, ExitCode};
 
 use gpu::support::{Need, Test, open};
-use gpu::{captured, compilers, faults, features, interop, launches, native, placement};
+use gpu::{captured, compilers, faults, features, interop, launches, native, placement, replays};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
 fn main() -> ExitCode {
@@ -32,6 +33,7 @@ fn main() -> ExitCode {
         launches::TESTS,
         native::TESTS,
         placement::TESTS,
+        replays::TESTS,
         faults::TESTS,
     ];
     // This keeps the context, which takes a second to make, from one test to the next.

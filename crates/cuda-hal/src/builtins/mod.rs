@@ -1,5 +1,6 @@
 //! The backend's own kernels, which are compiled only if they are needed.
 
+use std::ffi::CStr;
 use std::sync::{Arc, OnceLock};
 
 use cuda_driver_sys::CUfunction;
@@ -9,26 +10,65 @@ use crate::driver::Context;
 use crate::executable::{Function, Module};
 use crate::fault::Counters;
 
+/// What all of a device's streams share.
 pub(crate) struct Builtins {
     context: Context,
-    timestamp: OnceLock<Function>,
+    /// The device's, for [`with_room`](hal_core::backend::with_room).
+    pub(crate) uri: String,
+    timestamp: OnceLock<[Function; 1]>,
+    decide: OnceLock<[Function; 1]>,
+    transfer: OnceLock<[Function; 2]>,
     /// Only under `faults=name`.
     pub(crate) counters: Option<Arc<Counters>>,
 }
 
+/// The text of a PTX file of this directory, with a NUL after it.
+macro_rules! ptx {
+    ($file:literal) => {
+        concat!(include_str!($file), "\0")
+    };
+}
+
 impl Builtins {
-    pub(crate) fn new(context: &Context, counters: Option<Arc<Counters>>) -> Self {
-        Self { context: context.clone(), timestamp: OnceLock::new(), counters }
+    pub(crate) fn new(context: &Context, uri: &str, counters: Option<Arc<Counters>>) -> Self {
+        Self {
+            context: context.clone(),
+            uri: uri.into(),
+            timestamp: OnceLock::new(),
+            decide: OnceLock::new(),
+            transfer: OnceLock::new(),
+            counters,
+        }
     }
 
     pub(crate) fn timestamp(&self) -> Result<CUfunction> {
-        if let Some(function) = self.timestamp.get() {
-            return Ok(function.raw);
-        }
-        let ptx = concat!(include_str!("timestamp.ptx"), "\0");
-        // SAFETY: it is NUL-terminated PTX.
-        let module = unsafe { Module::load(&self.context, ptx.as_ptr().cast()) }?;
-        let function = Arc::new(module).function(c"timestamp")?;
-        Ok(self.timestamp.get_or_init(|| function).raw)
+        self.load(&self.timestamp, ptx!("timestamp.ptx"), [c"timestamp"]).map(|[only]| only)
+    }
+
+    pub(crate) fn decide(&self) -> Result<CUfunction> {
+        self.load(&self.decide, ptx!("decide.ptx"), [c"decide"]).map(|[only]| only)
+    }
+
+    pub(crate) fn copy_and_fill(&self) -> Result<[CUfunction; 2]> {
+        self.load(&self.transfer, ptx!("transfer.ptx"), [c"copy", c"fill"])
+    }
+
+    fn load<const N: usize>(
+        &self,
+        loaded: &OnceLock<[Function; N]>,
+        ptx: &str,
+        names: [&CStr; N],
+    ) -> Result<[CUfunction; N]> {
+        let functions = match loaded.get() {
+            Some(functions) => functions,
+            None => {
+                // SAFETY: it is NUL-terminated PTX.
+                let module = Arc::new(unsafe { Module::load(&self.context, ptx.as_ptr().cast()) }?);
+                let functions = names.iter().map(|name| module.function(name));
+                let mut functions = functions.collect::<Result<Vec<_>>>()?.into_iter();
+                loaded.get_or_init(|| names.map(|_| functions.next().expect("each name has one")))
+            }
+        };
+        Ok(functions.each_ref().map(|function| function.raw))
     }
 }

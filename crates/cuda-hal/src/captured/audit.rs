@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::ptr;
 
 use cuda_driver_sys::{
-    Api, CUDA_MEM_ALLOC_NODE_PARAMS, CUDA_MEMCPY3D, CUgraph, CUgraphNode, CUgraphNodeType as Type,
-    CUmemorytype, CUpointer_attribute, CUresult,
+    Api, CUDA_MEM_ALLOC_NODE_PARAMS, CUDA_MEMCPY3D, CUgraph, CUgraphNodeType as Type, CUmemorytype,
+    CUpointer_attribute, CUresult,
 };
 use hal_core::{Result, ensure};
 
-use crate::driver::{Owned, call};
+use crate::driver::{Owned, call, graph_nodes};
 
 /// How a graph that passed can run.
 #[derive(Clone, Copy)]
@@ -87,7 +87,7 @@ impl Findings {
             Self { allocations: BTreeMap::new(), copy_ends: Vec::new(), reuse: Reuse::AsChild };
         // SAFETY: each node is asked only what fits its type.
         unsafe {
-            let mut pending = nodes(api, graph)?;
+            let mut pending = graph_nodes(api, graph)?;
             while let Some(node) = pending.pop() {
                 let mut kind = Type::CU_GRAPH_NODE_TYPE_EMPTY;
                 call!(api, cuGraphNodeGetType(node, &mut kind))?;
@@ -98,7 +98,7 @@ impl Findings {
                     Type::CU_GRAPH_NODE_TYPE_GRAPH => {
                         let mut child = ptr::null_mut();
                         call!(api, cuGraphChildGraphNodeGetGraph(node, &mut child))?;
-                        pending.extend(nodes(api, child)?);
+                        pending.extend(graph_nodes(api, child)?);
                     }
                     Type::CU_GRAPH_NODE_TYPE_MEMCPY => {
                         let mut copy = CUDA_MEMCPY3D::default();
@@ -144,22 +144,6 @@ impl Findings {
     fn is_allocated_here(&self, address: u64) -> bool {
         let mut below = self.allocations.range(..=address).rev();
         below.any(|(start, it)| address - start < it.len as u64)
-    }
-}
-
-/// # Safety
-///
-/// `graph` is live.
-unsafe fn nodes(api: &Api, graph: CUgraph) -> Result<Vec<CUgraphNode>> {
-    let mut count = 0;
-    // SAFETY: the first call only counts, and the second has room for that many.
-    unsafe {
-        call!(api, cuGraphGetNodes(graph, ptr::null_mut(), &mut count))?;
-        let mut nodes = vec![ptr::null_mut(); count];
-        if count > 0 {
-            call!(api, cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count))?;
-        }
-        Ok(nodes)
     }
 }
 

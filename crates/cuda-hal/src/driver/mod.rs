@@ -8,8 +8,9 @@ mod releases;
 
 pub use context::Context;
 pub(crate) use error::check;
-pub(crate) use owned::Owned;
+pub(crate) use owned::{Owned, graph_nodes};
 pub(crate) use placement::Unassigned;
+pub(crate) use releases::Watch;
 
 /// Calls a driver function and turns its code into a `Result`. It needs an `unsafe` block.
 macro_rules! call {

@@ -1,6 +1,8 @@
 //! Driver handles that free themselves.
 
-use cuda_driver_sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
+use cuda_driver_sys::{
+    Api, CUevent, CUevent_flags, CUgraph, CUgraphNode, CUresult, CUstream, CUstream_flags,
+};
 use hal_core::Result;
 
 use super::{Context, call, get};
@@ -91,5 +93,23 @@ impl Owned<CUevent> {
             let raw = get!(api, cuEventCreate(CUevent_flags::CU_EVENT_DISABLE_TIMING.0))?;
             Ok(Self::new(context, raw, api.cuEventDestroy))
         }
+    }
+}
+
+/// The nodes of `graph`, without those inside them.
+///
+/// # Safety
+///
+/// `graph` is live.
+pub(crate) unsafe fn graph_nodes(api: &Api, graph: CUgraph) -> Result<Vec<CUgraphNode>> {
+    let mut count = 0;
+    // SAFETY: the first call only counts, and the second has room for that many.
+    unsafe {
+        call!(api, cuGraphGetNodes(graph, std::ptr::null_mut(), &raw mut count))?;
+        let mut nodes = vec![std::ptr::null_mut(); count];
+        if count > 0 {
+            call!(api, cuGraphGetNodes(graph, nodes.as_mut_ptr(), &raw mut count))?;
+        }
+        Ok(nodes)
     }
 }

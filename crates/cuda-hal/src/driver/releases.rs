@@ -1,48 +1,100 @@
-//! The memory that has lately gone back to the driver, or to whoever lent it.
+//! Learning that memory has gone back to the driver, or to whoever lent it.
 //!
-//! A graph's fills and copies refer to the driver's records of their memory, not only to addresses.
-//! Launching one whose memory was released crashes the process, even if new memory has taken the
-//! same address. So a graph looks here before it is used again.
+//! A graph's fill and copy nodes refer to the driver's records of their memory, not only to
+//! addresses. Launching or updating one whose memory was released crashes the process, even if new
+//! memory has taken the same address. So a graph keeps a [`Watch`] on those addresses.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
-/// A graph that has missed more releases than this is built again.
-const REMEMBERED: usize = 4096;
+/// All the watches of one context.
+#[derive(Clone, Default)]
+pub(crate) struct Releases(Arc<Shared>);
 
 #[derive(Default)]
-pub(crate) struct Releases(RwLock<Log>);
+struct Shared {
+    /// Written to announce a release, and read to hold those up.
+    gate: RwLock<()>,
+    watched: Mutex<Watched>,
+}
 
 #[derive(Default)]
-pub(crate) struct Log {
-    /// How many there have ever been.
-    pub(crate) count: usize,
-    /// Newest first.
-    recent: VecDeque<Range<u64>>,
+struct Watched {
+    /// The flag of the watch that each address is in.
+    flags: BTreeMap<Key, Arc<AtomicBool>>,
+    next_serial: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    address: u64,
+    serial: u64,
+}
+
+/// Some addresses, and whether memory at any of them was released while it was among them.
+pub(crate) struct Watch {
+    releases: Releases,
+    is_released: Arc<AtomicBool>,
+    keys: Vec<Key>,
 }
 
 impl Releases {
     /// Notes memory that is about to be released.
     pub(crate) fn announce(&self, addresses: Range<u64>) {
-        let mut log = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        log.count += 1;
-        log.recent.push_front(addresses);
-        log.recent.truncate(REMEMBERED);
+        let _gate = self.0.gate.write().unwrap_or_else(PoisonError::into_inner);
+        let first_at = |address| Key { address, serial: 0 };
+        let within = first_at(addresses.start)..first_at(addresses.end);
+        for (_, is_released) in self.watched().flags.range(within) {
+            is_released.store(true, Ordering::Release);
+        }
     }
 
-    /// The log. While it is held, no memory is released that it does not list.
-    pub(crate) fn hold(&self) -> RwLockReadGuard<'_, Log> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn watch(&self, addresses: impl IntoIterator<Item = u64>) -> Watch {
+        let is_released = Arc::<AtomicBool>::default();
+        let mut watched = self.watched();
+        let keys = addresses.into_iter().map(|it| watched.insert(it, &is_released)).collect();
+        Watch { releases: self.clone(), is_released, keys }
+    }
+
+    fn watched(&self) -> MutexGuard<'_, Watched> {
+        self.0.watched.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Log {
-    /// Whether any of `addresses` may have been released since the count was `seen`.
-    pub(crate) fn has_any(&self, seen: usize, mut addresses: impl Iterator<Item = u64>) -> bool {
-        let missed = self.count - seen;
-        let is_listed = |address| self.recent.range(..missed).any(|it| it.contains(&address));
-        missed > 0 && addresses.any(|address| missed > REMEMBERED || is_listed(address))
+impl Watched {
+    fn insert(&mut self, address: u64, is_released: &Arc<AtomicBool>) -> Key {
+        let key = Key { address, serial: self.next_serial };
+        self.next_serial += 1;
+        self.flags.insert(key, is_released.clone());
+        key
+    }
+}
+
+impl Watch {
+    pub(crate) fn is_released(&self) -> bool {
+        self.is_released.load(Ordering::Acquire)
+    }
+
+    /// Makes `call`, during which no memory is released, unless some of this watch's has been.
+    pub(crate) fn unless_released<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
+        let _gate = self.releases.0.gate.read().unwrap_or_else(PoisonError::into_inner);
+        (!self.is_released()).then(call)
+    }
+
+    /// Watches `address` in place of the one that came at `index`.
+    pub(crate) fn replace(&mut self, index: usize, address: u64) {
+        let mut watched = self.releases.watched();
+        watched.flags.remove(&self.keys[index]);
+        self.keys[index] = watched.insert(address, &self.is_released);
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let mut watched = self.releases.watched();
+        self.keys.iter().for_each(|key| _ = watched.flags.remove(key));
     }
 }
 
@@ -51,16 +103,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_later_releases_of_the_same_bytes_count_until_some_are_forgotten() {
+    fn only_later_releases_of_the_watched_bytes_count() {
         let releases = Releases::default();
-        let has = |seen, address| releases.hold().has_any(seen, [address].into_iter());
+        releases.announce(0..100);
+        let watches = [9, 10, 10, 19, 20].map(|address| releases.watch([50, address]));
         releases.announce(10..20);
-        releases.announce(30..40);
-        assert_eq!([9, 10, 19, 20].map(|address| has(0, address)), [false, true, true, false]);
-        assert_eq!([has(1, 10), has(1, 30), has(2, 30)], [false, true, false]);
+        (0..10_000).for_each(|_| releases.announce(60..70));
+        assert_eq!(watches.each_ref().map(Watch::is_released), [false, true, true, true, false]);
+        assert_eq!(watches[1].unless_released(|| ()), None);
 
-        (1..REMEMBERED).for_each(|_| releases.announce(50..60));
-        assert_eq!([has(0, 99), has(1, 99), has(1, 30)], [true, false, true]);
-        assert!(!releases.hold().has_any(0, std::iter::empty()));
+        let [mut moved, ..] = watches;
+        moved.replace(1, 30);
+        releases.announce(0..30);
+        assert_eq!(moved.unless_released(|| ()), Some(()));
+        releases.announce(30..31);
+        assert!(moved.is_released());
+    }
+
+    #[test]
+    fn a_watch_leaves_nothing_behind() {
+        let releases = Releases::default();
+        releases.watch([1, 2, 2]).replace(0, 3);
+        assert!(releases.watched().flags.is_empty());
     }
 }

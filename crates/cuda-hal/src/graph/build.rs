@@ -3,20 +3,18 @@
 //! Nodes are added one by one, and only native operations are captured: while a stream captures,
 //! any other library's `cuCtxSynchronize` fails.
 
-use std::ops::Range;
-
-use cuda_driver_sys::{
-    CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, CUgraph, CUgraphDependencyType, CUgraphEdgeData,
-    CUgraphNode,
-};
-use hal_core::Result;
-use hal_core::backend::{Command, Native, Work};
+use cuda_driver_sys::{CUgraph, CUgraphNode};
+use hal_core::backend::{Command, CommandList, Native, Region, Work};
 use hal_core::trace::{self, Activity};
+use hal_core::{ErrorKind, Result, ensure};
+use smallvec::{SmallVec, smallvec};
 
-use super::capture::Capture;
-use super::instance::Instance;
-use super::node::Params;
-use crate::driver::{Context, Owned, call, get};
+use super::child::{Child, Contents};
+use super::control::{Handle, Moment};
+use super::instance::{Instance, Node, Parts};
+use super::node::{Place, Transfer};
+use super::{Children, Style, capture};
+use crate::driver::{Context, Owned, get};
 use crate::lower::{self, Lowering};
 
 /// Up to this many nodes before a barrier are joined directly to each node after it.
@@ -25,161 +23,222 @@ const MAX_FAN_IN: usize = 8;
 /// Builds and instantiates the graph of `work`. The context must be current.
 pub(super) fn instantiate(
     work: &Work<'_>,
+    style: Style,
     context: &Context,
     lowering: &mut Lowering,
 ) -> Result<Instance> {
     let _span = trace::span(Activity::Instantiate);
+    work.counters.count_build();
     let api = context.api();
     // SAFETY: the handle is new.
-    let graph = unsafe { Owned::new(context, get!(api, cuGraphCreate(0))?, api.cuGraphDestroy) };
-    let mut builder = Builder { work, lowering, graph, capture: None, exits: Vec::new() };
-    let nodes = builder.add_all();
-    let Builder { mut graph, capture, .. } = builder;
-    let ended = capture.map_or(Ok(()), |capture| capture.end(&mut graph));
-    let nodes = nodes?;
-    ended?;
+    let root = unsafe { Owned::new(context, get!(api, cuGraphCreate(0))?, api.cuGraphDestroy) };
+    let parts = Parts::default();
+    let mut builder = Builder { work, style, context, lowering, root, inline: None, parts };
+    let added = builder.add_list(builder.root.raw(), work.commands);
+    let Builder { mut root, inline, parts, .. } = builder;
+    let ended = inline.map_or(Ok(()), |inline| inline.end(&mut root));
 
-    // SAFETY: the graph is complete, and the handle is new.
-    let exec = unsafe {
-        Owned::new(
-            context,
-            get!(api, cuGraphInstantiateWithFlags(graph.raw(), 0))?,
-            api.cuGraphExecDestroy,
-        )
-    };
-    Ok(Instance {
-        exec,
-        _graph: graph,
-        nodes,
-        table: work.table.to_vec(),
-        first_table: work.table.to_vec(),
-        serial: work.serial,
-        releases_seen: context.releases().hold().count,
-        stale: Vec::new(),
+    let has_bodies = || (0..work.commands.len()).any(|it| !work.commands.bodies(it).is_empty());
+    let instance = added.and(ended).and_then(|_| Instance::new(root, parts, work));
+    // What a body may hold depends on the driver, which has no better code for refusing one.
+    instance.map_err(|error| match error.kind() {
+        ErrorKind::InvalidArgument if has_bodies() => error.with_kind(ErrorKind::Unsupported),
+        _ => error,
     })
 }
 
-/// Owns the graph while it is built. Every node that it passes to the driver is of that graph.
+/// Owns the graph while it is built. Every graph that it names is that one, or a body within it.
 struct Builder<'a> {
     work: &'a Work<'a>,
+    style: Style,
+    context: &'a Context,
     lowering: &'a mut Lowering,
-    graph: Owned<CUgraph>,
-    /// Open from the first native operation on.
-    capture: Option<Capture>,
-    /// For each command in turn, the nodes whose completion is the command's.
-    exits: Vec<CUgraphNode>,
+    root: Owned<CUgraph>,
+    /// Open from the first inline operation on.
+    inline: Option<capture::Inline>,
+    parts: Parts,
 }
 
-impl Builder<'_> {
-    fn add_all(&mut self) -> Result<Vec<Option<CUgraphNode>>> {
-        let work = self.work;
-        let mut nodes = Vec::with_capacity(work.commands.len());
-        let mut exits = Vec::<Range<usize>>::with_capacity(work.commands.len());
-        let mut after = Vec::new();
-        for (index, command) in trace::issuing(work.commands).enumerate() {
+/// The nodes of one graph whose completion is that of some commands.
+#[derive(Clone)]
+struct Ends {
+    nodes: SmallVec<[CUgraphNode; 2]>,
+    /// Whether all are the nodes of dispatches, which a kernel can be launched early after.
+    are_dispatches: bool,
+}
+
+impl Ends {
+    fn at(node: CUgraphNode) -> Self {
+        Self { nodes: smallvec![node], are_dispatches: false }
+    }
+
+    fn of_all<'a>(all: impl Iterator<Item = &'a Self>) -> Self {
+        let mut union = Self { nodes: SmallVec::new(), are_dispatches: true };
+        for ends in all {
+            union.nodes.extend_from_slice(&ends.nodes);
+            union.are_dispatches &= ends.are_dispatches;
+        }
+        union.nodes.sort_unstable();
+        union.nodes.dedup();
+        union
+    }
+}
+
+impl<'a> Builder<'a> {
+    fn add_list(&mut self, graph: CUgraph, list: &CommandList) -> Result<Ends> {
+        let mut ends = Vec::<Ends>::with_capacity(list.len());
+        let mut is_last = vec![true; list.len()];
+        for (index, command) in trace::issuing(list).enumerate() {
             let previous = (index as u32).checked_sub(1);
             let dependencies =
-                if work.serial { previous.as_slice() } else { work.commands.dependencies(index) };
-            after.clear();
-            after.extend(
-                dependencies.iter().flat_map(|&it| &self.exits[exits[it as usize].clone()]),
-            );
-            after.sort_unstable();
-            after.dedup();
-
-            let is_kernel = |it| matches!(work.commands.command(it as usize), Command::Dispatch(_));
-            let follows_kernel = matches!(dependencies, &[only] if is_kernel(only));
-            let first = self.exits.len();
-            nodes.push(
-                self.add_marked(&command, &after, follows_kernel)
-                    .map_err(|error| lower::blame(&command, error))?,
-            );
-            exits.push(first..self.exits.len());
+                if self.work.serial { previous.as_slice() } else { list.dependencies(index) };
+            dependencies.iter().for_each(|&earlier| is_last[earlier as usize] = false);
+            let after = Ends::of_all(dependencies.iter().map(|&earlier| &ends[earlier as usize]));
+            let added = self.add_marked(graph, &command, &after);
+            ends.push(added.map_err(|error| lower::blame(&command, error))?);
         }
-        Ok(nodes)
+        Ok(Ends::of_all(ends.iter().zip(is_last).filter_map(|(it, last)| last.then_some(it))))
+    }
+
+    fn place<'b>(&self, graph: CUgraph, after: &'b Ends) -> Place<'b>
+    where
+        'a: 'b,
+    {
+        // SAFETY: see `Builder`. Ends are only used with the graph that they were made in.
+        unsafe { Place::new(self.context, graph, &after.nodes) }
     }
 
     /// Like [`add`](Self::add), with markers around the command if faults are to name it.
-    fn add_marked(
-        &mut self,
-        command: &Command<'_>,
-        after: &[CUgraphNode],
-        follows_kernel: bool,
-    ) -> Result<Option<CUgraphNode>> {
+    fn add_marked(&mut self, graph: CUgraph, command: &Command<'_>, after: &Ends) -> Result<Ends> {
         let Some(markers) = self.lowering.markers(command) else {
-            return self.add(command, after, follows_kernel);
+            return self.add(graph, command, after);
         };
-        // SAFETY: see `Builder`.
-        let enter =
-            unsafe { Params::Kernel(self.lowering.marker(markers.enter)).add(&self.graph, after) }?;
-        let first = self.exits.len();
-        let node = self.add(command, &[enter], false)?;
-        let ends = self.exits.split_off(first);
-        // SAFETY: see `Builder`.
-        let leave =
-            unsafe { Params::Kernel(self.lowering.marker(markers.leave)).add(&self.graph, &ends) }?;
-        self.exits.push(leave);
-        Ok(node)
+        let enter = self.place(graph, after).add_kernel(&self.lowering.marker(markers.enter))?;
+        let ends = self.add(graph, command, &Ends::at(enter))?;
+        self.place(graph, &ends).add_kernel(&self.lowering.marker(markers.leave)).map(Ends::at)
     }
 
-    /// Returns the node to re-point, if the command has one.
-    fn add(
-        &mut self,
-        command: &Command<'_>,
-        after: &[CUgraphNode],
-        follows_kernel: bool,
-    ) -> Result<Option<CUgraphNode>> {
-        let api = self.graph.context().api();
+    /// Adds the nodes of `command`, and notes them for its site and those of its bodies.
+    fn add(&mut self, graph: CUgraph, command: &Command<'_>, after: &Ends) -> Result<Ends> {
         match command {
-            Command::Barrier => return self.join(after).map(|()| None),
-            Command::Native(op) => {
-                return self.capture(op, after).and_then(|ends| self.join(&ends)).map(|()| None);
+            Command::Barrier => {
+                self.parts.nodes.push(Node::Nothing);
+                self.narrow(graph, after.clone())
             }
-            _ => {}
+            Command::Native(op) => self.add_native(graph, op, after),
+            Command::Loop(_) | Command::Branch(_) => self.add_conditional(graph, command, after),
+            Command::Fill { target, .. } if !self.style.is_kernel(command) => {
+                self.add_transfer(graph, command, &[*target], after)
+            }
+            Command::Copy { source, target } if !self.style.is_kernel(command) => {
+                self.add_transfer(graph, command, &[*source, *target], after)
+            }
+            _ => self.add_kernel(graph, command, after),
         }
-        let params = Params::of(command, self.work.table, self.lowering)?;
-        let early = matches!(&params, Params::Kernel(launch) if launch.early);
-        // SAFETY: see `Builder`.
-        let node = unsafe {
-            if early && follows_kernel && api.cuGraphAddDependencies.is_some() {
-                let node = params.add(&self.graph, &[])?;
-                let edge = CUgraphEdgeData {
-                    from_port: CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8,
-                    type_: CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.0 as u8,
-                    ..Default::default()
-                };
-                call!(api, cuGraphAddDependencies?(self.graph.raw(), &after[0], &node, &edge, 1))?;
-                node
-            } else {
-                params.add(&self.graph, after)?
-            }
-        };
-        self.exits.push(node);
-        Ok(Some(node))
     }
 
-    /// Ends a command with `nodes`, through an empty node if they are so many that the edges from
-    /// them would multiply.
-    fn join(&mut self, nodes: &[CUgraphNode]) -> Result<()> {
-        if nodes.len() <= MAX_FAN_IN {
-            self.exits.extend(nodes);
-        } else {
-            let (api, graph) = (self.graph.context().api(), self.graph.raw());
-            // SAFETY: see `Builder`.
-            self.exits.push(unsafe {
-                get!(api, cuGraphAddEmptyNode(graph, nodes.as_ptr(), nodes.len()))
-            }?);
+    /// `ends`, through an empty node if they are so many that the edges from them would multiply.
+    fn narrow(&self, graph: CUgraph, ends: Ends) -> Result<Ends> {
+        if ends.nodes.len() <= MAX_FAN_IN {
+            return Ok(ends);
         }
-        Ok(())
+        self.place(graph, &ends).add_empty().map(Ends::at)
     }
 
-    /// Captures `op` into the graph, and returns its last nodes.
-    fn capture(&mut self, op: &Native<'_>, after: &[CUgraphNode]) -> Result<Vec<CUgraphNode>> {
-        let capture = match &mut self.capture {
-            Some(capture) => capture,
-            none => none.insert(Capture::begin(&self.graph)?),
+    fn add_kernel(&mut self, graph: CUgraph, command: &Command<'_>, after: &Ends) -> Result<Ends> {
+        let place = self.place(graph, after);
+        let launch = self.lowering.kernel(command, self.work.table)?;
+        let node = match launch.early && after.are_dispatches {
+            true => place.add_early_kernel(&launch)?,
+            false => place.add_kernel(&launch)?,
         };
-        // SAFETY: see `Builder`.
-        unsafe { capture.add(op, self.work.table, after) }
+        self.parts.nodes.push(Node::Kernel { node, is_empty: launch.is_empty });
+        Ok(Ends { are_dispatches: matches!(command, Command::Dispatch(_)), ..Ends::at(node) })
+    }
+
+    fn add_transfer(
+        &mut self,
+        graph: CUgraph,
+        command: &Command<'_>,
+        regions: &[Region],
+        after: &Ends,
+    ) -> Result<Ends> {
+        let node =
+            self.place(graph, after).add_transfer(&Transfer::of(command, self.work.table)?)?;
+        self.parts.tracked.extend(regions.iter().map(Region::entry));
+        self.parts.nodes.push(Node::Transfer(node));
+        Ok(Ends::at(node))
+    }
+
+    fn add_native(&mut self, graph: CUgraph, op: &Native<'_>, after: &Ends) -> Result<Ends> {
+        let place = self.place(graph, after);
+        let entries = op.operands.iter().map(Region::entry);
+        let is_in_body = graph != self.root.raw();
+        if is_in_body || self.style.tries_child(op) {
+            let stream = match &mut self.parts.capturing {
+                Some(stream) => stream,
+                none => none.insert(Owned::stream(self.context)?),
+            };
+            let captured = capture::alone(op, self.work, stream)?;
+            let contents = Contents::of(&captured)?;
+            let takes_host_work = !is_in_body && self.style.children == Children::All;
+            if contents <= if takes_host_work { Contents::HostWork } else { Contents::Transfers } {
+                let node = place.add_child(&captured)?;
+                self.parts.tracked.extend(entries.filter(|_| contents > Contents::Kernels));
+                let child = Child::new(node, captured, contents, op, self.work);
+                self.parts.nodes.push(Node::Child(Box::new(child)));
+                return Ok(Ends::at(node));
+            }
+            ensure!(!is_in_body, Unsupported, "the GPU cannot repeat operation {:?}", op.name);
+        }
+
+        let inline = match &mut self.inline {
+            Some(inline) => inline,
+            none => none.insert(capture::Inline::begin(&self.root)?),
+        };
+        // SAFETY: it is not in a body.
+        let nodes = unsafe { inline.add(op, self.work, place) }?;
+        self.parts.inline.extend(entries.clone());
+        self.parts.tracked.extend(entries);
+        self.parts.nodes.push(Node::Nothing);
+        self.narrow(graph, Ends { nodes: nodes.into(), are_dispatches: false })
+    }
+
+    fn add_conditional(
+        &mut self,
+        graph: CUgraph,
+        command: &Command<'_>,
+        after: &Ends,
+    ) -> Result<Ends> {
+        let handle = Handle::new(self.place(graph, after))?;
+        let site = self.parts.nodes.len();
+        self.parts.nodes.push(Node::Deciders(handle, Vec::new()));
+        let add_decider = |builder: &mut Self, moment, graph, after: &Ends| {
+            let place = builder.place(graph, after);
+            let launch = handle.decider(command, moment, builder.work.table, builder.lowering)?;
+            place.add_kernel(&launch).map(|node| (moment, node))
+        };
+
+        let entry @ (_, first) = add_decider(self, Moment::Entry, graph, after)?;
+        let mut deciders = vec![entry];
+        let conditional = handle.add_node(command, self.place(graph, &Ends::at(first)))?;
+        match command {
+            Command::Loop(it) => {
+                let body = conditional.bodies[0];
+                let turn = self.add_list(body, it.body)?;
+                deciders.push(add_decider(self, Moment::EndOfTurn, body, &turn)?);
+            }
+            Command::Branch(it) => {
+                for (&body, list) in conditional.bodies.iter().zip([it.then, it.otherwise]) {
+                    let ends = self.add_list(body, list)?;
+                    if ends.nodes.is_empty() {
+                        self.place(body, &ends).add_empty()?;
+                    }
+                }
+            }
+            _ => return Err(lower::unsupported(command)),
+        }
+        self.parts.nodes[site] = Node::Deciders(handle, deciders);
+        Ok(Ends::at(conditional.node))
     }
 }

@@ -1,106 +1,224 @@
 //! Command buffers as CUDA graphs.
 //!
-//! Each queue has instances of its own: launches of one instance never overlap, and updating it
-//! affects only later launches, so one is enough for any number of submissions in flight.
+//! # How it works
+//!
+//! Each queue has *instances* of its own: launches of one instance never overlap, and updating it
+//! affects only later launches, so one is enough for any number of submissions in flight. A
+//! submission compares its table with the instance's, and *re-points* the nodes of what differs.
+//!
+//! | command | its node | re-pointed by |
+//! |---|---|---|
+//! | dispatch | a kernel, disabled while its grid is empty | new parameters |
+//! | fill or copy | the driver's own kind; over a slot, a kernel of ours | new parameters |
+//! | loop or branch | a conditional node, and kernels that decide it (`control`) | new parameters |
+//! | native operation | a child graph (`child`) if it is over a slot or in a body | another capture |
+//! | | otherwise whatever it enqueues, captured *inline* (`capture`) | nothing: another instance |
+//!
+//! An instance that cannot be re-pointed is built again, in a [`Style`] that avoids the cause.
 
 mod build;
 mod capture;
+mod child;
+mod control;
 mod instance;
 mod node;
+mod sites;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cuda_driver_sys::CUstream;
-use hal_core::backend::{Command, CommandList, Work};
+use hal_core::backend::{Command, CommandList, Native, Work};
 use hal_core::{Result, trace};
 
-use self::instance::Instance;
-use crate::driver::{Context, Owned};
+use self::instance::{Instance, Outdated};
+use self::sites::Sites;
+use crate::builtins::Builtins;
+use crate::driver::Owned;
 use crate::lower::Lowering;
+use crate::stream::LONG_TRANSFER;
 
-/// How many instances a queue keeps, for tables that cannot be reached by re-pointing.
+/// How many instances a queue keeps, and how many captures a child does.
 const KEPT: usize = 8;
 
 /// The graphs of one command buffer.
 pub(crate) struct Graphs {
-    /// For each entry of the table, the commands that move with it.
-    users: Vec<Vec<u32>>,
-    /// The entries that native operations use. Their nodes are opaque, so cannot be re-pointed.
-    captured: Vec<usize>,
-    /// Those, and the entries of fills and copies: all whose memory the driver keeps track of.
-    tracked: Vec<usize>,
+    sites: Sites,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
     /// Each with the address of its stream, least recently used first.
-    instances: Mutex<Vec<(usize, Instance)>>,
+    instances: Vec<(usize, Box<Instance>)>,
+    style: Style,
+}
+
+/// The choices with which the next instance is built.
+#[derive(Clone, Copy, Default)]
+struct Style {
+    kernel_transfers: KernelTransfers,
+    children: Children,
+}
+
+/// Which fills and copies over slots are kernels. A kernel holds only addresses, so it outlives
+/// the [release](crate::driver::Context::releases) of its memory, and takes memory of any kind.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum KernelTransfers {
+    /// Long ones are left to the copy engines.
+    #[default]
+    Short,
+    /// After an instance did not last for a second submission.
+    All,
+}
+
+/// Which native operations outside bodies are child graphs.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Children {
+    /// Those over slots that only launch, fill and copy. Any others may need the [one
+    /// capture](capture::Inline) that they share inline.
+    #[default]
+    OverSlots,
+    /// After a child could not be swapped, as when cuBLAS picks other kernels.
+    None,
+    /// After the inline ones had more sets of addresses than a queue keeps instances.
+    All,
 }
 
 impl Graphs {
-    pub(crate) fn new(commands: &CommandList) -> Self {
-        let mut users = Vec::<Vec<u32>>::new();
-        for index in 0..commands.len() {
-            for entry in commands.regions(index).iter().map(|region| region.entry()) {
-                users.resize_with(users.len().max(entry + 1), Vec::new);
-                users[entry].push(index as u32);
+    /// Also loads the kernels that they will need, since that may wait for the GPU.
+    pub(crate) fn new(commands: &CommandList, builtins: &Builtins) -> Result<Self> {
+        let sites = Sites::of(commands);
+        for site in 0..sites.len() {
+            match sites.command(commands, site) {
+                Command::Loop(_) | Command::Branch(_) => _ = builtins.decide()?,
+                command if bound_transfer_len(&command).is_some() => {
+                    _ = builtins.copy_and_fill()?
+                }
+                _ => {}
             }
         }
-        let used_by = |is_wanted: fn(Command<'_>) -> bool| {
-            let is_wanted = |&user: &u32| is_wanted(commands.command(user as usize));
-            (0..users.len()).filter(|&entry| users[entry].iter().any(is_wanted)).collect()
-        };
-        let captured = used_by(|it| matches!(it, Command::Native(_)));
-        let tracked = used_by(|it| !matches!(it, Command::Dispatch(_) | Command::Timestamp { .. }));
-        Self { users, captured, tracked, instances: Mutex::default() }
+        Ok(Self { sites, state: Mutex::default() })
     }
 
-    /// Launches `work`. The context must be current.
+    /// Launches `work`. The context must be current. After an error, none of it has started.
     ///
     /// # Safety
     ///
-    /// `work` is of the commands given to `new`, and its memory stays valid until it has run.
+    /// - `work` is of the commands given to `new`.
+    /// - Its memory stays valid until it has run.
     pub(crate) unsafe fn launch(
         &self,
         work: &Work<'_>,
         stream: &Owned<CUstream>,
         lowering: &mut Lowering,
     ) -> Result<()> {
-        let key = stream.raw().addr();
-        let instances = || self.instances.lock().unwrap_or_else(PoisonError::into_inner);
-        let fits = |it: &Instance| {
-            it.serial == work.serial
-                && self.captured.iter().all(|&entry| it.table[entry] == work.table[entry])
-        };
-        let (found, evicted) = {
-            let mut instances = instances();
-            let found = instances.extract_if(.., |(owner, it)| *owner == key && fits(it)).next();
-            let full = instances.iter().filter(|(owner, _)| *owner == key).count() >= KEPT;
-            (found, instances.extract_if(.., |(owner, _)| full && *owner == key).next())
-        };
-        drop(evicted); // If it is still running, the driver frees it afterwards.
+        self.with_instance(work, stream, lowering, |instance| {
+            let _groups = trace::replaying(work.commands);
+            // SAFETY: the instance now points at the memory that the caller keeps valid.
+            unsafe { instance.launch(stream) }
+        })
+    }
 
-        let repointed = found.and_then(|(_, it)| self.reuse(it, work, stream.context(), lowering));
-        let mut instance =
-            repointed.map_or_else(|| build::instantiate(work, stream.context(), lowering), Ok)?;
-        let _groups = trace::replaying(work.commands);
-        // SAFETY: the instance now points at the memory that the caller keeps valid.
-        unsafe { instance.launch(stream) }?;
-        instances().push((key, instance));
+    /// Makes the instance for `work`, and puts it on the GPU. The context must be current.
+    pub(crate) fn upload(
+        &self,
+        work: &Work<'_>,
+        stream: &Owned<CUstream>,
+        lowering: &mut Lowering,
+    ) -> Result<()> {
+        self.with_instance(work, stream, lowering, |instance| instance.upload(stream))
+    }
+
+    fn with_instance(
+        &self,
+        work: &Work<'_>,
+        stream: &Owned<CUstream>,
+        lowering: &mut Lowering,
+        enqueue: impl FnOnce(&mut Instance) -> Result<()>,
+    ) -> Result<()> {
+        let queue = stream.raw().addr();
+        let mut instance = match self.reuse(queue, work, lowering)? {
+            Some(instance) => instance,
+            None => {
+                let style = self.state().style;
+                Box::new(build::instantiate(work, style, stream.context(), lowering)?)
+            }
+        };
+        enqueue(&mut instance)?;
+        instance.tidy();
+        self.state().instances.push((queue, instance));
         Ok(())
     }
 
-    /// Points `it` at the memory of `work`, unless it has to be built again.
+    /// One of the queue's instances, re-pointed for `work`. Without one, there is room for another.
     fn reuse(
         &self,
-        mut it: Instance,
+        queue: usize,
         work: &Work<'_>,
-        context: &Context,
         lowering: &mut Lowering,
-    ) -> Option<Instance> {
-        let releases = context.releases().hold();
-        let tracked = self.tracked.iter().flat_map(|&at| [it.first_table[at], it.table[at]]);
-        if releases.has_any(it.releases_seen, tracked) {
+    ) -> Result<Option<Box<Instance>>> {
+        let mut state = self.state();
+        let Some(mut instance) = state.take(queue, |instance| instance.fits(work)) else {
+            let evicted = state.evict(queue);
+            drop(state);
+            drop(evicted); // If it is still running, the driver frees it afterwards.
+            return Ok(None);
+        };
+        drop(state);
+        match instance.repoint(work, &self.sites, lowering)? {
+            Ok(()) => return Ok(Some(instance)),
+            Err(Outdated::Child) => self.state().style.children = Children::None,
+            Err(Outdated::Memory) if instance.launches() <= 1 => {
+                self.state().style.kernel_transfers = KernelTransfers::All;
+            }
+            Err(Outdated::Memory | Outdated::Kernel) => {}
+        }
+        Ok(None)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn take(&mut self, queue: usize, fits: impl Fn(&Instance) -> bool) -> Option<Box<Instance>> {
+        let place = self.instances.iter().position(|(owner, it)| *owner == queue && fits(it))?;
+        Some(self.instances.remove(place).1)
+    }
+
+    /// The queue's least recently used instance, if it has as many as it keeps.
+    fn evict(&mut self, queue: usize) -> Option<Box<Instance>> {
+        if self.instances.iter().filter(|(owner, _)| *owner == queue).count() < KEPT {
             return None;
         }
-        it.releases_seen = releases.count;
-        // The driver refuses some updates, such as a copy's from device to host memory.
-        it.repoint(work, &self.users, lowering).ok().map(|()| it)
+        self.style.children = Children::All;
+        self.take(queue, |_| true)
+    }
+}
+
+impl Style {
+    fn is_kernel(self, transfer: &Command<'_>) -> bool {
+        let takes_all = self.kernel_transfers == KernelTransfers::All;
+        bound_transfer_len(transfer).is_some_and(|len| takes_all || len < LONG_TRANSFER)
+    }
+
+    fn tries_child(self, op: &Native<'_>) -> bool {
+        match self.children {
+            Children::OverSlots => !op.is_collective && op.operands.iter().any(|it| it.is_bound()),
+            Children::None => false,
+            Children::All => true,
+        }
+    }
+}
+
+/// The length of `command`, if it is a fill or a copy over a slot.
+fn bound_transfer_len(command: &Command<'_>) -> Option<usize> {
+    match command {
+        Command::Fill { target, .. } if target.is_bound() => Some(target.len()),
+        Command::Copy { source, target } if source.is_bound() || target.is_bound() => {
+            Some(target.len())
+        }
+        _ => None,
     }
 }

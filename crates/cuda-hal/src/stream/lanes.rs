@@ -8,17 +8,18 @@ use hal_core::backend::{Command, CommandList};
 pub(crate) const MAX_LANES: usize = u8::BITS as usize;
 
 /// A transfer below this many bytes ends sooner than the events that would move it to another lane.
-const LONG_TRANSFER: usize = 1 << 20;
+pub(crate) const LONG_TRANSFER: usize = 1 << 20;
 
 /// Where each command runs. Lane 0 is the queue's own stream.
 pub(crate) struct Plan {
     /// Empty when everything is on lane 0.
-    steps: Vec<Step>,
+    seats: Vec<Seat>,
     lanes: usize,
 }
 
+/// Where one command runs.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Step {
+pub(crate) struct Seat {
     lane: u8,
     /// A bit for each lane whose latest signal it must wait for.
     waits: u8,
@@ -27,7 +28,7 @@ pub(crate) struct Step {
 }
 
 impl Plan {
-    pub(crate) const SERIAL: Self = Self { steps: Vec::new(), lanes: 1 };
+    pub(crate) const SERIAL: Self = Self { seats: Vec::new(), lanes: 1 };
 
     pub(crate) fn new(commands: &CommandList, lanes: usize) -> Self {
         let is_long = |index| match commands.command(index) {
@@ -49,13 +50,13 @@ impl Plan {
         if (1..count).all(|index| dependencies(index).first() == Some(&(index as u32 - 1))) {
             return Self::SERIAL;
         }
-        let mut steps = Vec::<Step>::with_capacity(count);
+        let mut seats = Vec::<Seat>::with_capacity(count);
         let mut last: [Option<u32>; MAX_LANES] = [None; MAX_LANES];
         // `seen[a][b]` is the latest command on lane `b` that lane `a` has waited for.
         let mut seen = [last; MAX_LANES];
         for index in 0..count {
             let dependencies = dependencies(index);
-            let lane_of = |command: &u32| steps[*command as usize].lane();
+            let lane_of = |command: &u32| seats[*command as usize].lane();
             let continued = dependencies.iter().filter(|it| last[lane_of(it)] == Some(**it));
             let lane = match continued.map(lane_of).min() {
                 Some(lane) => lane,
@@ -64,7 +65,7 @@ impl Plan {
             };
             let mut waits = 0;
             for &command in dependencies {
-                let producer = &mut steps[command as usize];
+                let producer = &mut seats[command as usize];
                 let other = producer.lane();
                 if other != lane && seen[lane][other] < Some(command) {
                     seen[lane][other] = Some(command);
@@ -73,21 +74,21 @@ impl Plan {
                 }
             }
             last[lane] = Some(index as u32);
-            steps.push(Step { lane: lane as u8, waits, signals: false });
+            seats.push(Seat { lane: lane as u8, waits, signals: false });
         }
-        Self { steps, lanes: last.iter().rposition(Option::is_some).map_or(1, |lane| lane + 1) }
+        Self { seats, lanes: last.iter().rposition(Option::is_some).map_or(1, |lane| lane + 1) }
     }
 
     pub(crate) fn lanes(&self) -> usize {
         self.lanes
     }
 
-    pub(crate) fn step(&self, index: usize) -> Step {
-        self.steps.get(index).copied().unwrap_or_default()
+    pub(crate) fn seat(&self, index: usize) -> Seat {
+        self.seats.get(index).copied().unwrap_or_default()
     }
 }
 
-impl Step {
+impl Seat {
     pub(crate) fn lane(self) -> usize {
         self.lane.into()
     }
@@ -121,19 +122,20 @@ mod tests {
             );
 
             // Sets of the commands known to have finished, on each lane and at its latest signal.
-            let (mut finished, mut signalled) = ([0u128; MAX_LANES], [0u128; MAX_LANES]);
+            let mut finished = [0u128; MAX_LANES];
+            let mut signalled = finished;
             for (index, dependencies) in graph.iter().enumerate() {
-                let step = plan.step(index);
-                assert!(step.lane() < plan.lanes());
+                let seat = plan.seat(index);
+                assert!(seat.lane() < plan.lanes());
                 let before =
-                    step.waits().fold(finished[step.lane()], |set, lane| set | signalled[lane]);
+                    seat.waits().fold(finished[seat.lane()], |set, lane| set | signalled[lane]);
                 assert!(
                     dependencies.iter().all(|it| before >> it & 1 == 1),
                     "seed {seed}, command {index}"
                 );
-                finished[step.lane()] = before | 1 << index;
-                if step.signals {
-                    signalled[step.lane()] = finished[step.lane()];
+                finished[seat.lane()] = before | 1 << index;
+                if seat.signals {
+                    signalled[seat.lane()] = finished[seat.lane()];
                 }
             }
         }
@@ -145,8 +147,8 @@ mod tests {
             (0..40u32).map(|index| index.checked_sub(4).into_iter().collect()).collect();
         let plan = plan(&graph, |_| true, 4);
         for index in 0..graph.len() {
-            let step = plan.step(index);
-            assert_eq!((step.lane(), step.waits, step.signals), (index % 4, 0, false));
+            let seat = plan.seat(index);
+            assert_eq!((seat.lane(), seat.waits, seat.signals), (index % 4, 0, false));
         }
     }
 

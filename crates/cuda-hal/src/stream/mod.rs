@@ -7,22 +7,24 @@ use std::ptr;
 use std::sync::Arc;
 
 use cuda_driver_sys::{CUevent, CUlaunchAttributeID, CUlaunchConfig, CUstream};
-use hal_core::backend::{self, Command, Work};
-use hal_core::{Result, error, trace};
+use hal_core::backend::{self, Command, Work, with_room};
+use hal_core::{Result, trace};
 
-pub(crate) use self::lanes::{MAX_LANES, Plan};
+pub(crate) use self::lanes::{LONG_TRANSFER, MAX_LANES, Plan};
 use crate::builtins::Builtins;
-use crate::device::Prepared;
 use crate::driver::{Context, Owned, call};
 use crate::event::{Event, Events};
 use crate::lower::{self, Launch, Lowering};
 use crate::native;
+use crate::prepared::Prepared;
 
 pub(crate) struct Stream {
     context: Context,
     lanes: Lanes,
     events: Events,
     lowering: Lowering,
+    /// The device's, for [`with_room`].
+    uri: String,
 }
 
 /// The first is the queue's own stream. The others are made when first needed, and are idle between
@@ -38,8 +40,13 @@ struct Lane {
 impl Stream {
     /// The context must be current.
     pub(crate) fn new(context: &Context, builtins: Arc<Builtins>) -> Result<Self> {
-        let (lanes, lowering) = (Lanes(vec![Lane::new(context)?]), Lowering::new(builtins));
-        Ok(Self { context: context.clone(), lanes, events: Events::default(), lowering })
+        Ok(Self {
+            context: context.clone(),
+            lanes: Lanes(vec![Lane::new(context)?]),
+            events: Events::default(),
+            uri: builtins.uri.clone(),
+            lowering: Lowering::new(builtins),
+        })
     }
 }
 
@@ -57,34 +64,56 @@ impl backend::Stream for Stream {
         after: &[Arc<dyn backend::Event>],
         work: Option<&Work<'_>>,
     ) -> Result<Arc<dyn backend::Event>> {
-        let Self { context, lanes, events, lowering } = self;
+        let Self { context, lanes, events, lowering, uri } = self;
+        // Whether some of the work may be running, and so must end before an error is reported.
+        let mut has_started = false;
         let event = context.with(|| {
             for event in after.iter().filter_map(|event| (&**event as &dyn Any).downcast_ref()) {
                 events.wait(lanes.main(), event)?;
             }
             if let Some(work) = work {
-                // SAFETY: the caller's contract is passed on.
-                unsafe {
-                    match work.prepared.downcast_ref() {
-                        Some(Prepared::Stream(plan)) => lanes.launch_all(work, plan, lowering),
-                        Some(Prepared::Graph(graphs)) => {
-                            graphs.launch(work, lanes.main(), lowering)
-                        }
-                        None => {
-                            Err(error!(Internal, "the commands were prepared by another backend"))
-                        }
+                match Prepared::of(work)? {
+                    Prepared::Stream(plan) => {
+                        has_started = true;
+                        // SAFETY: the caller's contract is passed on.
+                        unsafe { lanes.launch_all(work, plan, lowering, uri) }?;
                     }
-                }?;
+                    Prepared::Graph(graphs) => {
+                        // SAFETY: as above.
+                        with_room(uri, || unsafe { graphs.launch(work, lanes.main(), lowering) })?;
+                        has_started = true;
+                    }
+                }
             }
             events.record(lanes.main())
         });
-        Ok(Arc::new(event.inspect_err(|_| lanes.drain())?))
+        if event.is_err() && has_started {
+            lanes.drain();
+        }
+        Ok(Arc::new(event?))
+    }
+
+    unsafe fn warm_up(&mut self, work: &Work<'_>) -> Result<()> {
+        let Self { context, lanes, lowering, uri, .. } = self;
+        context.with(|| match Prepared::of(work)? {
+            Prepared::Stream(plan) => lanes.grow_to(plan.lanes(), uri),
+            Prepared::Graph(graphs) => {
+                with_room(uri, || graphs.upload(work, lanes.main(), lowering))
+            }
+        })
     }
 }
 
 impl Lanes {
     fn main(&self) -> &Owned<CUstream> {
         &self.0[0].stream
+    }
+
+    fn grow_to(&mut self, count: usize, uri: &str) -> Result<()> {
+        while self.0.len() < count {
+            self.0.push(with_room(uri, || Lane::new(self.main().context()))?);
+        }
+        Ok(())
     }
 
     /// Lets whatever is running finish.
@@ -104,24 +133,23 @@ impl Lanes {
         work: &Work<'_>,
         plan: &Plan,
         lowering: &mut Lowering,
+        uri: &str,
     ) -> Result<()> {
         let plan = if work.serial { &Plan::SERIAL } else { plan };
-        while self.0.len() < plan.lanes() {
-            self.0.push(Lane::new(self.main().context())?);
-        }
-        let (main, sides) = (&self.0[0], &self.0[1..plan.lanes()]);
+        self.grow_to(plan.lanes(), uri)?;
+        let (main, sides) = self.0[..plan.lanes()].split_first().expect("a plan has a lane");
         if !sides.is_empty() {
             main.signal()?;
             sides.iter().try_for_each(|side| side.wait(main))?;
         }
         for (index, command) in trace::issuing(work.commands).enumerate() {
-            let step = plan.step(index);
-            let lane = &self.0[step.lane()];
-            step.waits().try_for_each(|other| lane.wait(&self.0[other]))?;
+            let seat = plan.seat(index);
+            let lane = &self.0[seat.lane()];
+            seat.waits().try_for_each(|other| lane.wait(&self.0[other]))?;
             // SAFETY: the caller keeps the commands and their memory valid.
-            unsafe { launch_marked(&command, work.table, &lane.stream, lowering) }
+            unsafe { launch_marked(&command, work.table, &lane.stream, lowering, uri) }
                 .map_err(|error| lower::blame(&command, error))?;
-            if step.signals {
+            if seat.signals {
                 lane.signal()?;
             }
         }
@@ -151,14 +179,15 @@ unsafe fn launch_marked(
     table: &[u64],
     stream: &Owned<CUstream>,
     lowering: &mut Lowering,
+    uri: &str,
 ) -> Result<()> {
     // SAFETY: the caller's contract is passed on, and a marker touches only its own word.
     unsafe {
         let Some(markers) = lowering.markers(command) else {
-            return launch(command, table, stream, lowering);
+            return launch(command, table, stream, lowering, uri);
         };
         launch_kernel(&lowering.marker(markers.enter), stream)?;
-        let launched = launch(command, table, stream, lowering);
+        let launched = launch(command, table, stream, lowering, uri);
         launched.and(launch_kernel(&lowering.marker(markers.leave), stream))
     }
 }
@@ -171,17 +200,22 @@ unsafe fn launch(
     table: &[u64],
     stream: &Owned<CUstream>,
     lowering: &mut Lowering,
+    uri: &str,
 ) -> Result<()> {
-    let (context, raw) = (stream.context(), stream.raw());
+    let context = stream.context();
+    let raw = stream.raw();
     let api = context.api();
     // SAFETY: hal-core has checked each command's ranges, alignment and arguments.
     unsafe {
         match command {
-            Command::Dispatch(dispatch) => {
-                launch_kernel(&lowering.dispatch(dispatch, table)?, stream)
-            }
-            Command::Timestamp { target } => {
-                launch_kernel(&lowering.timestamp(*target, table)?, stream)
+            Command::Dispatch(_) | Command::Timestamp { .. } => {
+                let launch = lowering.kernel(command, table)?;
+                // A first launch may need memory, for its code or its threads' stacks.
+                if launch.is_empty {
+                    Ok(())
+                } else {
+                    with_room(uri, || launch_kernel(&launch, stream))
+                }
             }
             Command::Copy { source, target } => {
                 let (source, target) = (source.resolve(table), target.resolve(table));

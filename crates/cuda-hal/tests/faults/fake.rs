@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use cuda_driver_sys::CUresult;
+use cuda_driver_sys::{CUgraphNodeType, CUresult};
 
 use super::profile::{HOPPER, Profile};
 
@@ -53,6 +53,10 @@ pub(crate) struct State {
     pub(crate) nodes: Vec<Vec<usize>>,
     /// The nodes that were updated after instantiation.
     pub(crate) repointed: Vec<usize>,
+    /// The streams that are capturing a graph of their own.
+    pub(crate) capturing_alone: BTreeSet<u64>,
+    /// The kind of node that such a graph turns out to have.
+    pub(crate) captured: CUgraphNodeType,
     next_handle: u64,
 }
 
@@ -113,6 +117,8 @@ impl State {
             running: BTreeSet::new(),
             nodes: Vec::new(),
             repointed: Vec::new(),
+            capturing_alone: BTreeSet::new(),
+            captured: CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL,
             next_handle: 0,
         }
     }

@@ -1,8 +1,10 @@
 //! The edges and updates that the driver is given.
 
-use hal_core::{Buffer, Kernel, Order, Recorder, Result, args};
+use cuda_driver_sys::CUgraphNodeType;
+use cuda_hal::{NativeOp, RecordNative};
+use hal_core::{Buffer, CommandStats, Device, Kernel, Order, Recorder, Result, args, uses};
 
-use super::fake::state;
+use super::fake::{Severity, state};
 use crate::{open, step, with_fake};
 
 /// Records a dispatch that writes the given word of a buffer.
@@ -94,33 +96,190 @@ fn only_the_nodes_of_a_changed_slot_are_repointed() {
 }
 
 #[test]
-fn a_graph_is_built_again_only_when_memory_that_it_copied_or_filled_was_released() {
-    let (outcome, _) = with_fake(None, || {
+fn early_launch_survives_barriers() {
+    let (outcome, fake) = with_fake(None, || {
+        let device = open("cuda", &[])?;
+        let early = step(&device)?.with_early_launch()?;
+        let buffer = device.allocate(8)?;
+        let mut rec = device.record_reusable().with_order(Order::Explicit);
+        for width in [1, 1, 2, 1] {
+            (0..width).try_for_each(|word| write_word(&mut rec, &early, &buffer, word))?;
+            rec.barrier();
+        }
+        rec.fill(&buffer, 0u8)?;
+        rec.barrier();
+        write_word(&mut rec, &early, &buffer, 0)?;
+        device.queue(0).submit(&rec.finish()?).send()?.wait()
+    });
+    outcome.unwrap();
+    assert_eq!(fake.nodes, [vec![], vec![0], vec![1], vec![1], vec![2, 3], vec![4], vec![5]]);
+    let programmatic = fake.calls.iter().filter(|it| **it == "cuGraphAddDependencies").count();
+    assert_eq!(programmatic, 5, "all but the edges to and from the fill");
+}
+
+#[test]
+fn layers_in_which_all_read_all_take_a_few_edges_for_each_kernel() {
+    const WIDTH: usize = 200;
+    let (outcome, fake) = with_fake(None, || {
+        let device = open("cuda", &[])?;
+        let kernel = step(&device)?;
+        let sides = [device.allocate(4 * WIDTH)?, device.allocate(4 * WIDTH)?];
+        let mut rec = device.record_reusable();
+        for (layer, word) in (0..10).flat_map(|layer| (0..WIDTH).map(move |word| (layer, word))) {
+            let output = sides[1 - layer % 2].slice(4 * word..4 * word + 4)?;
+            // SAFETY: the fake runs nothing.
+            unsafe {
+                rec.dispatch(&kernel, 1, args![output, 0u32, uses(sides[layer % 2].read())])
+            }?;
+        }
+        device.queue(0).submit(&rec.finish()?).send()?.wait()
+    });
+    outcome.unwrap();
+    let edges: usize = fake.nodes.iter().map(Vec::len).sum();
+    assert!(edges <= 3 * 10 * WIDTH, "{edges} edges");
+    assert_eq!(fake.nodes.iter().filter(|it| it.is_empty()).count(), WIDTH);
+}
+
+/// Sends a command buffer with some bindings, and tells whether that built a graph.
+type Builds<'a> = &'a dyn Fn(&[Buffer]) -> bool;
+
+/// Runs `test` with the command buffer that `record` makes.
+fn with_builds(
+    record: fn(&Device, &mut Recorder) -> Result<()>,
+    test: fn(&Device, Builds<'_>) -> Result<()>,
+) -> CommandStats {
+    let (outcome, _) = with_fake(None, move || {
         let device = open("cuda?mode=graph&pools=off", &[])?;
-        let (kernel, mut rec) = (step(&device)?, device.record_reusable());
-        let [source, target, filled, argument] = [4; 4].map(|len| rec.slot(len));
+        let mut rec = device.record_reusable();
+        record(&device, &mut rec)?;
+        let commands = rec.finish()?;
+        test(&device, &|table| {
+            let before = commands.stats().builds;
+            device.queue(0).submit(&commands).bind(table).send().unwrap().wait().unwrap();
+            commands.stats().builds > before
+        })?;
+        Result::<_>::Ok(commands.stats())
+    });
+    outcome.unwrap()
+}
+
+const LONG: usize = 1 << 20;
+
+#[test]
+fn a_graph_is_built_again_only_when_memory_of_a_long_transfer_was_released() {
+    let record = |device: &Device, rec: &mut Recorder| {
+        let [source, target, filled, short, argument] = [LONG; 5].map(|len| rec.slot(len));
         rec.copy(source, target)?;
         rec.fill(filled, 1u32)?;
+        rec.fill(short.slice(4..)?, 1u32)?;
         // SAFETY: the fake runs nothing.
-        unsafe { rec.dispatch(&kernel, [1, 1, 1], args![argument, 0u32])? };
-        let commands = rec.finish()?;
-
-        let mut table = (0..4).map(|_| device.allocate(4)).collect::<Result<Vec<_>>>()?;
-        let is_built_for = |table: &[Buffer]| {
-            let nodes = state().nodes.len();
-            device.queue(0).submit(&commands).bind(table).send()?.wait()?;
-            Result::<_>::Ok(state().nodes.len() > nodes)
-        };
-        let mut built = vec![is_built_for(&table)?];
-        for slot in 0..4 {
-            table[slot] = device.allocate(4)?;
-            built.push(is_built_for(&table)?);
+        unsafe { rec.dispatch(&step(device)?, 1, args![argument, 0u32]) }
+    };
+    with_builds(record, |device, builds| {
+        let mut table = (0..5).map(|_| device.allocate(LONG)).collect::<Result<Vec<_>>>()?;
+        assert!(builds(&table));
+        for (slot, is_tracked) in [true, true, true, false, false].into_iter().enumerate() {
+            assert!(!builds(&table));
+            table[slot] = device.allocate(LONG)?;
+            assert_eq!(builds(&table), is_tracked, "slot {slot}");
         }
-        let first = std::mem::replace(&mut table[0], device.allocate(4)?);
-        built.push(is_built_for(&table)?);
+        (0..5000).try_for_each(|_| device.allocate(4).map(drop))?;
+        let first = std::mem::replace(&mut table[0], device.allocate(LONG)?);
+        assert!(!builds(&table));
         drop(first);
-        built.push(is_built_for(&table)?);
-        Result::<_>::Ok(built)
+        assert!(builds(&table));
+        Ok(())
     });
-    assert_eq!(outcome.unwrap(), [true, true, true, true, false, false, true]);
+}
+
+#[test]
+fn an_import_that_comes_back_on_every_step_is_not_built_for_again() {
+    fn import_each_step(device: &Device, builds: Builds<'_>) -> Result<()> {
+        let lender = device.allocate(LONG)?;
+        // SAFETY: the fake runs nothing.
+        let import = || unsafe { device.import_device(lender.address()?, LONG, ()) };
+        (0..10).try_for_each(|_| import().map(|it| _ = builds(&[it])))
+    }
+    fn copy<const LEN: usize>(device: &Device, rec: &mut Recorder) -> Result<()> {
+        let target = rec.slot(LEN);
+        rec.copy(&device.allocate(LEN)?, target)
+    }
+    assert_eq!(with_builds(copy::<4096>, import_each_step).builds, 1);
+    assert_eq!(with_builds(copy::<LONG>, import_each_step).builds, 2);
+    assert_eq!(with_builds(idle_over_a_slot, import_each_step).builds, 1);
+}
+
+fn idle_over_a_slot(_: &Device, rec: &mut Recorder) -> Result<()> {
+    let slot = rec.slot(4);
+    // SAFETY: it does nothing.
+    unsafe { rec.native("idle", &[slot.write()], NativeOp::new(|_| Ok(()))) }
+}
+
+/// Whether each of `count` sends, each with a new address, builds a graph.
+fn builds_for_new_addresses(
+    device: &Device,
+    builds: Builds<'_>,
+    count: usize,
+) -> Result<Vec<bool>> {
+    let all = device.allocate(4 * count)?;
+    (0..count).map(|word| Ok(builds(&[all.slice(4 * word..)?]))).collect()
+}
+
+#[test]
+fn a_native_operation_over_new_buffers_is_captured_alone() {
+    let stats = with_builds(idle_over_a_slot, |device, builds| {
+        builds_for_new_addresses(device, builds, 20).map(drop)
+    });
+    assert_eq!([stats.builds, stats.captures, stats.repoints], [1, 20, 19]);
+}
+
+#[test]
+fn one_with_host_work_becomes_a_child_once_instances_do_not_keep_up() {
+    with_builds(idle_over_a_slot, |device, builds| {
+        state().captured = CUgraphNodeType::CU_GRAPH_NODE_TYPE_HOST;
+        let built = builds_for_new_addresses(device, builds, 20)?;
+        assert_eq!(built, [&[true; 9][..], &[false; 11]].concat());
+        Ok(())
+    });
+}
+
+#[test]
+fn one_that_allocates_or_cannot_be_swapped_keeps_an_instance_for_each_table() {
+    fn alternate(device: &Device, builds: Builds<'_>) -> Result<()> {
+        let tables = [[device.allocate(4)?], [device.allocate(4)?]];
+        (0..10).for_each(|turn| _ = builds(&tables[turn % 2]));
+        Ok(())
+    }
+    let allocating = with_builds(idle_over_a_slot, |device, builds| {
+        state().captured = CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC;
+        alternate(device, builds)
+    });
+    let refused = with_builds(idle_over_a_slot, |device, builds| {
+        state().fails_next = Some(("cuGraphExecChildGraphNodeSetParams", Severity::Once));
+        alternate(device, builds)
+    });
+    assert_eq!([allocating.builds, refused.builds], [2, 3]);
+}
+
+#[test]
+fn a_send_makes_as_many_driver_calls_over_400_allocations_as_over_4() {
+    let calls_for = |allocations| {
+        let (outcome, _) = with_fake(None, move || {
+            let device = open("cuda", &[])?;
+            let kernel = step(&device)?;
+            let mut rec = device.record_reusable();
+            for _ in 0..allocations {
+                write_word(&mut rec, &kernel, &device.allocate(4)?, 0)?;
+            }
+            let commands = rec.finish()?;
+            device.queue(0).prepare(&commands).send()?.wait()?;
+            let before = state().calls.len();
+            device.queue(0).submit(&commands).send()?.wait()?;
+            let is_work = |it: &&&str| it.starts_with("cuGraph") || it.contains("Pointer");
+            Result::<_>::Ok(state().calls[before..].iter().filter(is_work).copied().collect())
+        });
+        outcome.unwrap()
+    };
+    let calls: [Vec<_>; 2] = [4, 400].map(calls_for);
+    assert_eq!(calls, [["cuGraphLaunch"]; 2]);
 }

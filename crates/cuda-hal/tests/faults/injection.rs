@@ -133,6 +133,11 @@ fn scenario(device: &Device, gate: &Semaphore, sent: &mut Vec<Timepoint>) -> Res
         rec.dispatch(&kernel.with_cluster_size([2, 1, 1])?, [2, 1, 1], args![slot, 0u32])?;
         rec.dispatch(&kernel.with_early_launch()?, [1, 1, 1], args![slot, 0u32])?;
     }
+    let idle = NativeOp::new(|_| Ok(()));
+    let spare = rec.scratch(64);
+    // SAFETY: as above.
+    unsafe { rec.native("idle", &[slot.write()], idle)? };
+    rec.repeat_while(slot, 2, |body| body.when(spare, |then| then.copy(slot, spare)))?;
     let commands = rec.finish()?;
     let mut rec = device.record();
     // SAFETY: as above.
@@ -142,6 +147,7 @@ fn scenario(device: &Device, gate: &Semaphore, sent: &mut Vec<Timepoint>) -> Res
     let (first, second, signal) = (device.queue(0), device.queue(1), Semaphore::new());
     let (transient, allocated) = first.alloca(64).send()?;
     sent.push(allocated);
+    sent.push(first.prepare(&commands).bind([&transient]).send()?);
     sent.push(first.submit(&commands).bind([&transient]).send()?);
     sent.push(first.submit(&commands).bind([&imported]).signal(&signal, 1).send()?);
     sent.push(signal.at(1));

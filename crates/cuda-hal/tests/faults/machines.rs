@@ -2,9 +2,10 @@
 //!
 //! The fake notes any call that its driver or GPU would not know. That proves our side only.
 
-use cuda_hal::{NativeOp, RecordNative};
+use cuda_hal::{NativeOp, RecordNative, TensorLayout, TensorMap};
 use hal_core::{
-    Device, ErrorKind, Kernel, MemoryKind, Priority, Queue, QueueOptions, Recorder, Result, args,
+    Device, ElementType, ErrorKind, Kernel, MemoryKind, Priority, Queue, QueueOptions, Recorder,
+    Result, args,
 };
 
 use super::fake::state;
@@ -116,6 +117,29 @@ fn native_operations_go_to_streams_before_cuda_12_3() {
     };
     let graph = Calls("cuGraphLaunch");
     check("cuda", feature, [Avoids("cuGraphLaunch"), graph, graph, graph, graph]);
+}
+
+#[test]
+fn loops_pass_through_the_host_before_cuda_12_4() {
+    let feature = |device: &Device| {
+        run(&device.queue(0), &step(device)?, |rec| {
+            let word = rec.scratch(4);
+            rec.repeat_while(word, 2, |body| body.fill(word, 0u32))
+        })
+    };
+    let [host, device] = [Avoids, Calls].map(|it| it("cuGraphAddNode"));
+    check("cuda", feature, [host, device, device, device, device]);
+    check("cuda?mode=stream", feature, [host; 5]);
+}
+
+#[test]
+fn tensor_maps_are_refused_before_hopper() {
+    let feature = |device: &Device| {
+        TensorMap::new(device, TensorLayout::new(ElementType::F32, &[8, 8], &[4, 4])).map(drop)
+    };
+    let no = Refused(ErrorKind::Unsupported, "tensor maps");
+    let yes = Calls("cuTensorMapEncodeTiled");
+    check("cuda", feature, [no, no, no, yes, yes]);
 }
 
 #[test]

@@ -349,9 +349,55 @@ entries! { |fake|
             (*out, *count) = (last.as_ptr().cast(), last.len());
         }
     }
-    Release cuStreamEndCapture[stream: CUstream, _: *mut CUgraph] {
-        fake.get(Kind::Stream, stream as _).into_iter().for_each(|it| it.capture = None)
+    InContext cuStreamBeginCapture[stream: CUstream, _: CUstreamCaptureMode] {
+        fake.get(Kind::Stream, stream as _).into_iter().for_each(|it| it.capture = Some(Vec::new()));
+        fake.capturing_alone.insert(stream as _);
     }
+    Release cuStreamEndCapture[stream: CUstream, out: *mut CUgraph] {
+        fake.get(Kind::Stream, stream as _).into_iter().for_each(|it| it.capture = None);
+        let fails = fake.is_dead || fake.fault.is_some_and(|it| it.call + 1 == fake.calls.len());
+        if fake.capturing_alone.remove(&(stream as _)) && !fails {
+            *out = fake.create(Kind::Graph, 0) as _;
+        }
+    }
+    // A graph that was captured alone has one node, of the kind that the test has chosen.
+    InContext cuGraphGetNodes[graph: CUgraph, _: *mut CUgraphNode, count: *mut usize] {
+        fake.get(Kind::Graph, graph as _);
+        *count = 1;
+    }
+    InContext cuGraphNodeGetType[_: CUgraphNode, out: *mut CUgraphNodeType] { *out = fake.captured }
+    InContext cuGraphAddChildGraphNode[
+        out: *mut CUgraphNode, _: CUgraph, after: Nodes, count: usize, child: CUgraph
+    ] {
+        fake.get(Kind::Graph, child as _);
+        *out = fake.add_node(handles(after, count)) as _;
+    }
+    InContext cuGraphExecChildGraphNodeSetParams[
+        exec: CUgraphExec, node: CUgraphNode, child: CUgraph
+    ] {
+        fake.get(Kind::Graph, child as _);
+        fake.repoint(exec as _, node as _)
+    }
+    InContext cuGraphConditionalHandleCreate(optional)[
+        _: *mut u64, _: CUgraph, _: CUcontext, _: c_uint, _: c_uint
+    ] {}
+    InContext cuGraphAddNode(optional)[
+        out: *mut CUgraphNode, _: CUgraph, after: Nodes, _: *const CUgraphEdgeData, count: usize,
+        params: *mut CUgraphNodeParams
+    ] {
+        static BODIES: [u64; 2] = [1, 2];
+        (*params).__bindgen_anon_1.conditional.phGraph_out = BODIES.as_ptr().cast_mut().cast();
+        *out = fake.add_node(handles(after, count)) as _;
+    }
+    InContext cuGraphNodeSetEnabled[exec: CUgraphExec, node: CUgraphNode, _: c_uint] {
+        fake.repoint(exec as _, node as _)
+    }
+    InContext cuGraphUpload[exec: CUgraphExec, _: CUstream] { fake.get(Kind::GraphExec, exec as _); }
+    InContext cuTensorMapEncodeTiled[
+        _: *mut CUtensorMap, _: CUtensorMapDataType, _: u32, _: *mut c_void, _: *const u64,
+        _: *const u64, _: *const u32, _: *const u32, _: CUtensorMapInterleave,
+        _: CUtensorMapSwizzle, _: CUtensorMapL2promotion, _: CUtensorMapFloatOOBfill
+    ] {}
 
     InContext cuGraphInstantiateWithFlags[out: *mut CUgraphExec, graph: CUgraph, _: u64] {
         fake.get(Kind::Graph, graph as _);

@@ -1,0 +1,69 @@
+//! One numbering of all of a list's commands, with those of a body after the command that has it.
+
+use hal_core::backend::{Command, CommandList};
+
+pub(super) struct Sites {
+    all: Vec<Site>,
+    /// For each entry of the table, the sites that move with it.
+    users: Vec<Vec<u32>>,
+}
+
+/// Where one command is.
+#[derive(Clone, Copy)]
+struct Site {
+    /// `None` in the outermost list.
+    within: Option<Body>,
+    index: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Body {
+    owner: u32,
+    /// Which of the owner's bodies.
+    place: u8,
+}
+
+impl Sites {
+    pub(super) fn of(commands: &CommandList) -> Self {
+        let mut sites = Self { all: Vec::with_capacity(commands.len()), users: Vec::new() };
+        sites.add(commands, None);
+        sites
+    }
+
+    fn add(&mut self, list: &CommandList, within: Option<Body>) {
+        for index in 0..list.len() {
+            let site = self.all.len() as u32;
+            self.all.push(Site { within, index: index as u32 });
+            for entry in list.regions(index).iter().map(|region| region.entry()) {
+                self.users.resize_with(self.users.len().max(entry + 1), Vec::new);
+                self.users[entry].push(site);
+            }
+            for (body, place) in list.bodies(index).iter().zip(0..) {
+                self.add(body, Some(Body { owner: site, place }));
+            }
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub(super) fn users(&self, entry: usize) -> &[u32] {
+        self.users.get(entry).map_or(&[], Vec::as_slice)
+    }
+
+    /// The command at `site` of `commands`, which are those that were numbered.
+    pub(super) fn command<'a>(&self, commands: &'a CommandList, site: usize) -> Command<'a> {
+        let (list, index) = self.locate(commands, site);
+        list.command(index)
+    }
+
+    fn locate<'a>(&self, commands: &'a CommandList, site: usize) -> (&'a CommandList, usize) {
+        let Site { within, index } = self.all[site];
+        let list = within.map_or(commands, |Body { owner, place }| {
+            let (outer, owner) = self.locate(commands, owner as usize);
+            &outer.bodies(owner)[usize::from(place)]
+        });
+        (list, index as usize)
+    }
+}
