@@ -27,7 +27,7 @@ impl Device {
     pub(crate) fn new(context: Context, info: DeviceInfo, options: Options) -> Result<Self> {
         let allocator = Allocator::new(&context, &info, options.pools)?;
         let counters = (options.faults == Faults::Name).then(|| Counters::new(&context));
-        let builtins = Arc::new(Builtins::new(&context, &info.uri, counters.transpose()?));
+        let builtins = Arc::new(Builtins::new(&context, &info, counters.transpose()?));
         Ok(Self { context, info, options, allocator, unassigned: Unassigned::default(), builtins })
     }
 }

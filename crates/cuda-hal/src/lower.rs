@@ -9,7 +9,7 @@ use cuda_driver_sys::{
     CUDA_KERNEL_NODE_PARAMS, CUfunction, CUlaunchAttribute, CUlaunchAttributeID,
 };
 use hal_core::backend::{Argument, Command, Dispatch, Extent, Region};
-use hal_core::{Error, Result, error};
+use hal_core::{DeviceInfo, Error, Result, ensure, error};
 
 use crate::builtins::Builtins;
 use crate::fault::{Marker, Markers};
@@ -46,6 +46,8 @@ pub(crate) fn attribute(id: CUlaunchAttributeID) -> CUlaunchAttribute {
 /// Turns commands into launches, reusing its memory from one to the next.
 pub(crate) struct Lowering {
     builtins: Arc<Builtins>,
+    /// How many multiprocessors the queue has, if not all.
+    partition: Option<u32>,
     /// The values of a dispatch that the table has a say in.
     values: Vec<u8>,
     arguments: Arguments,
@@ -67,8 +69,8 @@ enum Value<'a> {
 }
 
 impl Lowering {
-    pub(crate) fn new(builtins: Arc<Builtins>) -> Self {
-        Self { builtins, values: Vec::new(), arguments: Arguments::default() }
+    pub(crate) fn new(builtins: Arc<Builtins>, partition: Option<u32>) -> Self {
+        Self { builtins, partition, values: Vec::new(), arguments: Arguments::default() }
     }
 
     /// A dispatch, a timestamp, a fill or a copy, as a kernel.
@@ -100,6 +102,9 @@ impl Lowering {
             .downcast_ref()
             .ok_or_else(|| error!(InvalidArgument, "it is not a CUDA kernel"))?;
         let mut dispatch = dispatch.resolve(table, &mut self.values)?;
+        if let Some(units) = self.partition.filter(|_| dispatch.launch.cooperative) {
+            check_resident(&dispatch, &self.builtins.info, units)?;
+        }
         let arguments = dispatch.arguments().map(|argument| match argument {
             Argument::Buffer(region) => Value::Word(region.resolve(table).address),
             Argument::Value(bytes) => Value::Bytes(bytes),
@@ -188,6 +193,20 @@ impl Arguments {
             arguments: PhantomData,
         }
     }
+}
+
+/// Refuses a cooperative grid that a partition of so many `units` cannot run at once. The driver
+/// would launch it, and it would hang.
+fn check_resident(dispatch: &Dispatch<'_>, device: &DeviceInfo, units: u32) -> Result<()> {
+    let everywhere = dispatch.kernel.occupancy(device, dispatch.launch)?.workgroups;
+    let resident = u64::from(everywhere) * u64::from(units) / u64::from(device.compute_units);
+    let workgroups: u64 = dispatch.grid.map(u64::from).into_iter().product();
+    ensure!(
+        workgroups <= resident,
+        OutOfRange,
+        "{workgroups} cooperative workgroups do not fit the queue's {units} compute units"
+    );
+    Ok(())
 }
 
 /// Says which kernel a driver's error is about.

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::sync::{Arc, OnceLock};
 
 use cuda_driver_sys::CUfunction;
-use hal_core::Result;
+use hal_core::{DeviceInfo, Result};
 
 use crate::driver::Context;
 use crate::executable::{Function, Module};
@@ -13,8 +13,7 @@ use crate::fault::Counters;
 /// What all of a device's streams share.
 pub(crate) struct Builtins {
     context: Context,
-    /// The device's, for [`with_room`](hal_core::backend::with_room).
-    pub(crate) uri: String,
+    pub(crate) info: DeviceInfo,
     timestamp: OnceLock<[Function; 1]>,
     decide: OnceLock<[Function; 1]>,
     transfer: OnceLock<[Function; 2]>,
@@ -30,10 +29,14 @@ macro_rules! ptx {
 }
 
 impl Builtins {
-    pub(crate) fn new(context: &Context, uri: &str, counters: Option<Arc<Counters>>) -> Self {
+    pub(crate) fn new(
+        context: &Context,
+        info: &DeviceInfo,
+        counters: Option<Arc<Counters>>,
+    ) -> Self {
         Self {
             context: context.clone(),
-            uri: uri.into(),
+            info: info.clone(),
             timestamp: OnceLock::new(),
             decide: OnceLock::new(),
             transfer: OnceLock::new(),

@@ -44,8 +44,8 @@ impl Stream {
             context: context.clone(),
             lanes: Lanes(vec![Lane::new(context)?]),
             events: Events::default(),
-            uri: builtins.uri.clone(),
-            lowering: Lowering::new(builtins),
+            uri: builtins.info.uri.clone(),
+            lowering: Lowering::new(builtins, context.multiprocessors()),
         })
     }
 }
