@@ -9,6 +9,7 @@ use std::process::Command;
 use libtest_mimic::{Arguments, Failed, Trial};
 
 const ON_GPU: &[&str] = &[
+    "generate",
     "own_kernel",
     "share_weights",
     "solver",

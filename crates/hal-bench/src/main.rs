@@ -2,13 +2,17 @@
 //! docs/performance.md explains the rows.
 
 mod costs;
+mod generate;
 mod graphs;
 mod heap;
 mod load;
 mod measure;
 mod models;
+mod native;
 mod raw;
+mod raw_graph;
 mod report;
+mod serving;
 mod submissions;
 mod transfers;
 mod workload;
@@ -51,6 +55,11 @@ const IN_PROCESS: Benchmarks<Bench> = &[
     ("rebind", graphs::rebind),
     ("chains", graphs::chains),
     ("tracing", graphs::tracing),
+    ("generate", generate::tokens),
+    ("variables", serving::variables),
+    ("loop", serving::device_loop),
+    ("native", native::new_buffers),
+    ("prepare", serving::prepare),
     ("one-shot", submissions::one_shot),
     ("round-trip", submissions::round_trip),
     ("hop", submissions::hop),

@@ -26,6 +26,8 @@ macro_rules! cu {
     };
 }
 
+pub(crate) use cu;
+
 /// The addresses of a sum and of what is added to it, each of `WORDS` words that outlive the work.
 pub(crate) type Operands = [u64; 2];
 
@@ -74,6 +76,10 @@ impl Raw {
 
     pub(crate) fn context(&self) -> &Context {
         &self.context
+    }
+
+    pub(crate) fn stream(&self) -> CUstream {
+        self.streams[0]
     }
 
     pub(crate) fn launch(&self, stream: usize, mut operands: Operands) -> Result<()> {
