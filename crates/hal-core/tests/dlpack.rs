@@ -177,14 +177,17 @@ fn memory_that_is_lent_is_not_taken_away() -> Result<()> {
     assert_eq!(lend(&growable).unwrap_err().kind(), ErrorKind::OutOfRange);
     growable.resize(64)?;
     let lent = [lend(&transient)?, lend(&growable)?];
-    let take_away = || {
-        let dealloca = queue.dealloca(&transient).send().map(drop);
-        [dealloca, growable.resize(8), growable.sleep(hal_core::Contents::Keep)]
-    };
+    let used = || device.memory_stats(hal_core::MemoryKind::Device).allocations;
+    let before = used();
+    queue.dealloca(&transient).send()?.wait()?;
+    drop(transient);
+    assert_eq!(used(), before);
+    let take_away = || [growable.resize(8), growable.sleep(hal_core::Contents::Keep)];
     for refused in take_away() {
         assert!(refused.unwrap_err().to_string().contains("lent through DLPack"));
     }
     // SAFETY: each is ours, and is deleted once.
     lent.into_iter().for_each(|managed| unsafe { ManagedTensor::delete(managed) });
+    assert_eq!(used(), before - 1);
     take_away().into_iter().collect()
 }

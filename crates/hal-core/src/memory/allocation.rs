@@ -16,7 +16,7 @@ use super::usage::Usage;
 use super::{MemoryKind, Shortage, Touch};
 use crate::backend::Memory;
 use crate::ir::Access;
-use crate::schedule::{Admission, Need};
+use crate::schedule::{Admission, HostTask, Need, claim_in_turn};
 use crate::slow::Slow;
 use crate::sync::Mutex;
 use crate::{Device, Result, Timepoint, ensure, error};
@@ -166,13 +166,15 @@ impl Allocation {
         access_bytes: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let touch = Touch::all_of(range, access);
-        let claim = HostClaim(Timepoint::new());
+        let task = HostTask::new();
+        let one_at_a_time = claim_in_turn();
         let mut usage = self.usage.lock();
         usage.check(&touch)?;
         let earlier = usage.claims().conflicts(&touch.range, access);
-        usage.claim(&touch, &claim.0);
+        usage.claim(&touch, task.end());
         drop(usage);
-        self.wait_for(&earlier)?;
+        drop(one_at_a_time);
+        self.wait_for(&earlier, &task)?;
         access_bytes()
     }
 
@@ -184,7 +186,7 @@ impl Allocation {
         usage.check(&Touch::all_of(range.clone(), Access::Write))?;
         let earlier = usage.map(&range);
         drop(usage);
-        self.wait_for(&earlier).inspect_err(|_| self.unmap(&range))?;
+        self.wait_for(&earlier, &HostTask::new()).inspect_err(|_| self.unmap(&range))?;
         // SAFETY: a buffer's range lies within its allocation.
         Ok(unsafe { host.add(range.start) })
     }
@@ -194,12 +196,10 @@ impl Allocation {
     }
 
     /// Waits for `claims` to end. Their failure leaves the bytes usable, unless the device is lost.
-    pub(super) fn wait_for(&self, claims: &[Timepoint]) -> Result<()> {
-        if let Some(alloca) = &self.alloca {
-            alloca.wait_for_end()?;
-            alloca.wait()?;
-        }
-        claims.iter().try_for_each(Timepoint::wait_for_end)?;
+    pub(super) fn wait_for(&self, claims: &[Timepoint], task: &HostTask) -> Result<()> {
+        task.wait_for(self.alloca.as_slice())?;
+        self.alloca.iter().try_for_each(Timepoint::wait)?;
+        task.wait_for(claims)?;
         self.device.queues().check_not_lost()
     }
 
@@ -222,7 +222,6 @@ impl Allocation {
         );
         let mut usage = self.usage.lock();
         usage.rules().check_live()?;
-        usage.check_not_lent()?;
         usage.change_rules().is_deallocated = true;
         usage.claims().each_open(|end| admission.needs.push(end.clone(), Need::Order));
         self.follow_alloca(admission);
@@ -236,6 +235,9 @@ impl Allocation {
 
     /// Returns an alloca's memory to its pool, for later work on `queue` alone until `dealloca` ends.
     pub(crate) fn release_in_order(&self, queue: usize, dealloca: &Timepoint) -> Option<Ticket> {
+        if self.usage.lock().loans > 0 {
+            return None; // The memory goes when the borrower's handle does.
+        }
         let Backing::Pooled(block) = self.backing.lock().take()? else { return None };
         Some(self.device.pool(self.kind).put_in_order(&self.device, block, queue, dealloca))
     }
@@ -257,15 +259,6 @@ impl Backing {
             Self::Borrowed(borrowed) => &*borrowed.memory,
             Self::Growable(growable) => &*growable.addresses,
         }
-    }
-}
-
-/// Ends when it is dropped, by a panic too.
-struct HostClaim(Timepoint);
-
-impl Drop for HostClaim {
-    fn drop(&mut self) {
-        self.0.settle(&Ok(()));
     }
 }
 

@@ -11,6 +11,7 @@ use super::pool::Charge;
 use super::{Allocation, Buffer, MemoryKind};
 use crate::backend::{Memory, Reservation};
 use crate::ir::Access;
+use crate::schedule::HostTask;
 use crate::slow::Slow;
 use crate::sync::Mutex;
 use crate::{Device, Result, Timepoint, ensure, error};
@@ -30,7 +31,9 @@ pub enum Contents {
 
 /// The fields drop in order: the memory, then its addresses.
 pub(super) struct Growable {
-    /// Locked for the whole of a change, and never by a submission.
+    /// The end of the latest change. Waiting for that, unlike for a lock, can be refused.
+    changed: Mutex<Option<Timepoint>>,
+    /// Locked only by the change whose turn it is.
     pieces: Mutex<Vec<Piece>>,
     pub(super) addresses: Box<dyn Reservation>,
 }
@@ -86,7 +89,11 @@ impl Device {
         let addresses = self.backend().reserve(len.max(1));
         let addresses =
             addresses.map_err(|it| it.context(format!("cannot reserve {len} bytes")))?;
-        let growable = Arc::new(Slow::new(Growable { pieces: Mutex::default(), addresses }));
+        let growable = Arc::new(Slow::new(Growable {
+            changed: Mutex::default(),
+            pieces: Mutex::default(),
+            addresses,
+        }));
         let allocation =
             Allocation::new(self, MemoryKind::Device, len, Some(Backing::Growable(growable)));
         allocation.usage.lock().change_rules().backed = Some(0);
@@ -105,8 +112,9 @@ impl Buffer {
     /// Backs the first `len` bytes of a buffer from [`Device::reserve`], and no others. Bytes that
     /// stay backed keep their contents, and new ones have unspecified contents.
     ///
-    /// Growing waits for nothing and holds up no work. Shrinking first waits for the work, sent
+    /// Growing waits for no work, and holds up none. Shrinking first waits for the work, sent
     /// earlier, that names the bytes which go. It gives memory back in pieces of up to 64 MiB.
+    /// Changes of one buffer take turns.
     ///
     /// # Errors
     ///
@@ -157,10 +165,26 @@ impl Buffer {
             _ => Err(error!(InvalidArgument, "that takes the whole of a buffer from `reserve`")),
         };
         let result = growable.and_then(|growable| {
+            let task = &growable.take_turn()?;
             let pieces = &mut *growable.pieces.lock();
-            apply(Change { allocation, addresses: &*growable.addresses, pieces })
+            apply(Change { allocation, addresses: &*growable.addresses, pieces, task })
         });
         result.map_err(|error| error.with_operation(name))
+    }
+}
+
+impl Growable {
+    fn take_turn(&self) -> Result<HostTask> {
+        let task = HostTask::new();
+        loop {
+            let mut changed = self.changed.lock();
+            let Some(other) = changed.clone().filter(|end| !end.is_settled()) else {
+                *changed = Some(task.end().clone());
+                return Ok(task);
+            };
+            drop(changed);
+            other.wait_for_end()?;
+        }
     }
 }
 
@@ -169,6 +193,7 @@ struct Change<'a> {
     allocation: &'a Allocation,
     addresses: &'a dyn Reservation,
     pieces: &'a mut Vec<Piece>,
+    task: &'a HostTask,
 }
 
 impl Change<'_> {
@@ -206,7 +231,7 @@ impl Change<'_> {
         usage.change_rules().backed = Some(len);
         let users = usage.claims().conflicts(&(len..backed), Access::Write);
         drop(usage);
-        if let Err(error) = self.allocation.wait_for(&users) {
+        if let Err(error) = self.allocation.wait_for(&users, self.task) {
             self.allocation.usage.lock().back_more(backed);
             return Err(error);
         }
@@ -228,7 +253,7 @@ impl Change<'_> {
             let saved = device.allocate_in(MemoryKind::Pinned, piece.range.len())?;
             copies.start(&self.bytes(piece), &saved).map(|()| saved)
         };
-        let saved = self.allocation.wait_for(&users).and_then(|()| {
+        let saved = self.allocation.wait_for(&users, self.task).and_then(|()| {
             let is_kept = contents == Contents::Keep;
             self.pieces.iter().map(|piece| is_kept.then(|| save(piece)).transpose()).collect()
         });

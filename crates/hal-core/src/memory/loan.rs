@@ -6,7 +6,7 @@ use super::{Buffer, Touch};
 use crate::Result;
 use crate::ir::Access;
 
-/// While it lives, the buffer's memory stays: it is not deallocated, shrunk or put to sleep.
+/// While it lives, the buffer's memory stays: a dealloca leaves it, and it cannot shrink or sleep.
 pub(crate) struct Loan(Buffer);
 
 impl Loan {

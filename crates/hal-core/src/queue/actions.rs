@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::ir::Access;
 use crate::memory::{Allocation, Shortage, Ticket, Touch, claim_all};
-use crate::schedule::{Action, Admission, Issued, Turn};
+use crate::schedule::{Action, Admission, HEAVY, Issued, Turn};
 use crate::{Buffer, Result, Timepoint};
 
 /// The claims under which a host call moves buffers' bytes.
@@ -27,6 +27,11 @@ pub(super) struct Alloca {
 }
 
 impl Action for Alloca {
+    /// A miss calls the driver, and without pools it may wait for a free that waits for the device.
+    fn weight(&self) -> usize {
+        if self.allocation.device.pool(self.allocation.kind).keeps_blocks { 32 } else { HEAVY }
+    }
+
     fn issue(&mut self, turn: &mut Turn<'_>, _: &Timepoint) -> Result<Issued> {
         turn.wait()?;
         match self.allocation.commit(self.queue) {

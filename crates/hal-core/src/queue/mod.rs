@@ -180,7 +180,7 @@ impl Queue {
 
     /// Frees the whole of an [`alloca`](Self::alloca)'s memory in queue order, after all work
     /// already sent that uses it. Later uses are refused, unless the dealloca fails. Memory that is
-    /// lent through DLPack is refused.
+    /// lent through DLPack stays until its last handle is dropped.
     #[doc(alias = "cuMemFreeAsync")]
     pub fn dealloca(&self, buffer: &Buffer) -> Submission {
         let owned = self.device.check_owns("the buffer", buffer.device());

@@ -2,7 +2,7 @@
 //!
 //! A host call, and a destructor that runs as a job is released, keep that job from settling. Such
 //! a thread is *on duty*, and before it blocks it follows the job's watchers to see whether they
-//! lead to the timepoint that it waits for.
+//! lead to the timepoint that it waits for. It does not follow semaphores, which others may signal.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -12,7 +12,7 @@ use super::timeline::Status;
 use super::{Scheduler, Timepoint};
 use crate::{Result, error};
 
-thread_local!(static ON_DUTY: RefCell<Option<(Duty, Vec<Timepoint>)>> = const { RefCell::new(None) });
+thread_local!(static ON_DUTY: RefCell<Option<(Duty, Timepoint)>> = const { RefCell::new(None) });
 
 pub(super) enum Duty {
     /// A host call, which ends when its function returns.
@@ -31,9 +31,9 @@ pub(super) enum Origin {
     HostAccess,
 }
 
-/// Runs `function`, which must not unwind, as the thread that keeps `outputs` from settling.
-pub(super) fn on_duty(duty: Duty, outputs: Vec<Timepoint>, function: impl FnOnce()) {
-    let outer = ON_DUTY.replace(Some((duty, outputs)));
+/// Runs `function`, which must not unwind, as the thread that keeps a job from being `done`.
+pub(super) fn on_duty(duty: Duty, done: Timepoint, function: impl FnOnce()) {
+    let outer = ON_DUTY.replace(Some((duty, done)));
     function();
     ON_DUTY.set(outer);
 }
@@ -46,19 +46,22 @@ pub(super) fn is_on_duty() -> bool {
 pub(super) fn check(points: &[Timepoint], origin: Origin) -> Result<()> {
     ON_DUTY.with_borrow(|duty| match duty {
         Some((Duty::DeferredCall, _)) if origin == Origin::User => Ok(()),
-        Some((Duty::Call | Duty::DeferredCall, outputs)) if leads_to(outputs, points) => Err(error!(
-            FailedPrecondition,
-            "a host call would wait for work that is ordered after it: to read the result of its \
-             own step, declare the buffer to `Queue::call_with`, or use `Queue::download`"
-        )),
-        Some((Duty::Release(retiring), outputs)) => {
-            let behind = retiring.iter().flat_map(|scheduler| scheduler.outputs_in_flight());
-            let outputs: Vec<_> = outputs.iter().cloned().chain(behind).collect();
+        Some((Duty::Call | Duty::DeferredCall, done)) if leads_to(vec![done.clone()], points) => {
+            Err(error!(
+                FailedPrecondition,
+                "a host call would wait for work that is ordered after it: to read the result of \
+                 its own step, declare the buffer to `Queue::call_with`, or use `Queue::download`"
+            ))
+        }
+        Some((Duty::Release(retiring), done)) => {
+            let behind = retiring.iter().flat_map(|scheduler| scheduler.ends_in_flight());
             let is_ours = |point: &Timepoint| match (point.status(None), retiring) {
                 (Status::Promised(it), Some(ours)) => Arc::ptr_eq(&it.scheduler, ours),
                 _ => false,
             };
-            if points.iter().any(is_ours) || leads_to(&outputs, points) {
+            if points.iter().any(is_ours)
+                || leads_to(behind.chain([done.clone()]).collect(), points)
+            {
                 return Err(error!(
                     FailedPrecondition,
                     "a destructor would wait for work that follows the submission which is \
@@ -71,27 +74,25 @@ pub(super) fn check(points: &[Timepoint], origin: Origin) -> Result<()> {
     })
 }
 
-/// Whether one of `points` is among `outputs`, or those of whatever is held behind them.
-fn leads_to(outputs: &[Timepoint], points: &[Timepoint]) -> bool {
+/// Whether one of `points` is among `ends`, or those of whatever waits behind them on the host.
+fn leads_to(mut ends: Vec<Timepoint>, points: &[Timepoint]) -> bool {
     // Only a point that no work in flight will settle can be held up.
     let pending = |point: &&Timepoint| matches!(point.status(None), Status::Pending);
     let points: Vec<_> = points.iter().filter(pending).collect();
-    let mut unexplored = if points.is_empty() { Vec::new() } else { outputs.to_vec() };
     let mut seen = HashSet::new();
     // Kept alive, so that no address in `seen` is reused.
     let mut explored = Vec::new();
-    while let Some(output) = unexplored.pop() {
-        let settles = |point: &&Timepoint| {
-            Arc::ptr_eq(&point.timeline, &output.timeline) && point.value <= output.value
-        };
-        if output.is_settled() {
+    while !points.is_empty()
+        && let Some(end) = ends.pop()
+    {
+        if end.is_settled() {
             continue;
-        } else if points.iter().any(settles) {
+        } else if points.iter().any(|point| point.is(&end)) {
             return true;
         }
-        for dependent in output.timeline.dependents(output.value) {
+        for dependent in end.timeline.dependents(end.value) {
             if seen.insert(Arc::as_ptr(&dependent).addr()) {
-                unexplored.extend(dependent.outputs());
+                ends.extend(dependent.end());
                 explored.push(dependent);
             }
         }

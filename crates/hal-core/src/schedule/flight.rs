@@ -121,6 +121,7 @@ impl Scheduler {
             drop(promise);
             let mut released = job.release(outcome, &self.health);
             if released.is_slow() && wakeups.is_patient {
+                wakeups.wake_all(); // A destructor may wait for what the earlier jobs have woken.
                 released.drop_postponed(Some(self));
             } else if released.is_slow() {
                 wakeups.has_handed_over = true;
@@ -163,8 +164,8 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn outputs_in_flight(&self) -> Vec<Timepoint> {
-        self.flight.lock().jobs.iter().flat_map(|entry| entry.job.outputs()).cloned().collect()
+    pub(super) fn ends_in_flight(&self) -> Vec<Timepoint> {
+        self.flight.lock().jobs.iter().map(|entry| entry.job.done.clone()).collect()
     }
 }
 

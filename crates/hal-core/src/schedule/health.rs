@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Timepoint;
 use super::wakeups::Wakeups;
-use crate::sync::Mutex;
 use crate::unreturned::contain;
 use crate::{Error, ErrorKind, Result, error};
 
@@ -12,17 +11,11 @@ pub(crate) struct Health {
     /// Never reached; it fails when the device is lost.
     pub(super) lost: Timepoint,
     has_panicked: AtomicBool,
-    /// Held while a job that follows its conflicts is admitted.
-    pub(super) ordering: Mutex<()>,
 }
 
 impl Health {
     pub(crate) fn new() -> Self {
-        Self {
-            lost: Timepoint::new(),
-            has_panicked: AtomicBool::new(false),
-            ordering: Mutex::default(),
-        }
+        Self { lost: Timepoint::new(), has_panicked: AtomicBool::new(false) }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -4,15 +4,13 @@
 //! its queue's backlog, which has a worker of its own. So a collective, whose launch may wait for
 //! the other ranks, is never issued by a thread that has another rank's to issue next.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use super::issue::{Attempt, Issuer};
 use super::timeline::WatchId;
 use super::wakeups::{BUDGET, Dependent, Wakeups, Watcher};
 use super::{Job, Scheduler, Timepoint, semaphore};
-use crate::sync::{AtomicBool, Mutex, MutexGuard};
+use crate::sync::{Mutex, MutexGuard};
 use crate::trace::{self, Activity};
 
 /// What looking at a job costs, beside its commands.
@@ -27,14 +25,6 @@ pub(super) struct Held {
     span: Mutex<Option<trace::Span>>,
 }
 
-/// One queue's held jobs that a worker is to look at.
-#[derive(Default)]
-pub(super) struct Backlog {
-    jobs: Mutex<VecDeque<Arc<Held>>>,
-    /// Written under the lock of `jobs`.
-    has_worker: AtomicBool,
-}
-
 impl Held {
     pub(super) fn hold(scheduler: &Arc<Scheduler>, mut job: Box<Job>, wakeups: &mut Wakeups) {
         semaphore::note_gates(&mut job, wakeups);
@@ -45,7 +35,7 @@ impl Held {
             span: Mutex::new(trace::span(Activity::Held)),
         });
         // This is the job's own sender, which has no budget to keep to for it.
-        match scheduler.backlog.is_being_issued() {
+        match scheduler.backlog.has_worker() {
             true => held.leave_to_worker(),
             false => held.retry(scheduler.issuer.lock(), wakeups),
         }
@@ -72,10 +62,7 @@ impl Held {
 
     fn leave_to_worker(self: Arc<Self>) {
         let scheduler = self.scheduler.clone();
-        let mut jobs = scheduler.backlog.jobs.lock();
-        jobs.push_back(self);
-        if !scheduler.backlog.has_worker.swap(true, Ordering::Relaxed) {
-            drop(jobs);
+        if scheduler.backlog.join(self) {
             scheduler.workers.clone().run(move || {
                 while let Some(held) = scheduler.backlog.next() {
                     let mut wakeups = Wakeups::default();
@@ -89,7 +76,7 @@ impl Held {
 impl Dependent for Held {
     fn wake(self: Arc<Self>, wakeups: &mut Wakeups) {
         let scheduler = &self.scheduler;
-        if !scheduler.backlog.is_being_issued()
+        if !scheduler.backlog.has_worker()
             && let Some(issuer) = scheduler.issuer.try_lock()
         {
             let Some(weight) = self.job.lock().as_ref().map(|job| job.action.weight()) else {
@@ -104,24 +91,7 @@ impl Dependent for Held {
         self.leave_to_worker();
     }
 
-    fn outputs(&self) -> Vec<Timepoint> {
-        self.job.lock().iter().flat_map(|job| job.outputs()).cloned().collect()
-    }
-}
-
-impl Backlog {
-    pub(super) fn is_being_issued(&self) -> bool {
-        self.has_worker.load(Ordering::Relaxed)
-    }
-
-    /// The worker's next job. Without one, it is the worker no more.
-    fn next(&self) -> Option<Arc<Held>> {
-        let mut jobs = self.jobs.lock();
-        let next = jobs.pop_front();
-        if next.is_none() {
-            *jobs = VecDeque::new();
-            self.has_worker.store(false, Ordering::Relaxed);
-        }
-        next
+    fn end(&self) -> Option<Timepoint> {
+        self.job.lock().as_ref().map(|job| job.done.clone())
     }
 }

@@ -90,12 +90,12 @@ fn spawn() -> Result<Sender<Completion>> {
 /// Unwinding drops the completion, which reports the panic.
 fn call(mut completion: Completion) {
     let job = completion.job.as_mut().expect("nothing has finished it");
-    let outputs = job.outputs().cloned().collect();
+    let done = job.done.clone();
     match job.host.take().expect("only host calls come here").into_inner() {
-        HostCall::Whole(function) => deadlock::on_duty(Duty::Call, outputs, || {
+        HostCall::Whole(function) => deadlock::on_duty(Duty::Call, done, || {
             contain(|| completion.finish(function()));
         }),
-        HostCall::Deferred(function) => deadlock::on_duty(Duty::DeferredCall, outputs, || {
+        HostCall::Deferred(function) => deadlock::on_duty(Duty::DeferredCall, done, || {
             contain(|| function(completion));
         }),
     }

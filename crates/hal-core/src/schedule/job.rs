@@ -210,9 +210,7 @@ impl Released {
 
     /// Drops what was postponed. `retiring` is the scheduler whose retirement waits for that.
     pub(super) fn drop_postponed(&mut self, retiring: Option<&Arc<Scheduler>>) {
-        let signals = self.signals.iter().map(|signal| &signal.point);
-        let outputs = signals.chain([&self.done]).cloned().collect();
-        deadlock::on_duty(Duty::Release(retiring.cloned()), outputs, || {
+        deadlock::on_duty(Duty::Release(retiring.cloned()), self.done.clone(), || {
             for value in self.postponed.drain(..) {
                 if contain(|| drop(value)).is_none() && self.outcome.is_ok() {
                     self.outcome = panicked();

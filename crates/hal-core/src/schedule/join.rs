@@ -79,7 +79,7 @@ impl Dependent for Member {
         }
     }
 
-    fn outputs(&self) -> Vec<Timepoint> {
-        vec![self.shared.done.clone()]
+    fn end(&self) -> Option<Timepoint> {
+        Some(self.shared.done.clone())
     }
 }

@@ -29,8 +29,8 @@
 //! since a hand-over would cost more. But it has a [budget](wakeups), and it leaves to a
 //! [worker](crate::workers) whatever is past that, or [may be slow](crate::slow).
 //!
-//! Locks nest in one order: admission, issuer, flight, timeline. Only `send` and a worker ever wait
-//! for the first two. Wakers and destructors run outside them all.
+//! Locks nest in one order: admission, issuer, flight, timeline. Only senders (in `send` or `room`)
+//! and workers wait for the first two. Wakers and destructors run outside them all.
 
 mod deadlock;
 mod flight;
@@ -40,12 +40,14 @@ mod host;
 mod issue;
 mod job;
 mod join;
+mod line;
 #[cfg(all(test, loom))]
 mod models;
 mod monitor;
 mod needs;
 mod scheduler;
 mod semaphore;
+mod task;
 mod timeline;
 mod timepoint;
 mod wait;
@@ -56,7 +58,8 @@ pub use host::Completion;
 pub(crate) use host::HostCall;
 pub(crate) use job::{Action, Admission, Barrier, HEAVY, Issued, Job, Turn};
 pub(crate) use needs::Need;
-pub(crate) use scheduler::{Place, Scheduler};
+pub(crate) use scheduler::{Place, Scheduler, claim_in_turn};
 pub use semaphore::Semaphore;
+pub(crate) use task::HostTask;
 pub use timepoint::Timepoint;
 pub use wait::Wait;

@@ -4,8 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::flight::Flight;
-use super::held::{Backlog, Held};
+use super::held::Held;
 use super::issue::{Attempt, Issuer};
+use super::job::Released;
+use super::line::Line;
 use super::wakeups::Wakeups;
 use super::{Admission, Health, Job, Timepoint, Wait};
 use crate::Result;
@@ -18,7 +20,10 @@ pub(crate) struct Scheduler {
     admitted: Mutex<Admitted>,
     /// `None` once the queue has closed, which no job outlives.
     pub(super) issuer: Mutex<Option<Issuer>>,
-    pub(super) backlog: Backlog,
+    /// The held jobs that a worker is to look at.
+    pub(super) backlog: Line<Arc<Held>>,
+    /// The jobs that ended outside the flight, and are slow to drop.
+    releases: Line<Released>,
     pub(super) flight: Mutex<Flight>,
     /// It goes with `flight`.
     pub(super) wake_monitor: Condvar,
@@ -53,7 +58,8 @@ impl Scheduler {
         Arc::new(Self {
             admitted: Mutex::default(),
             issuer: Mutex::new(Some(Issuer::new(stream))),
-            backlog: Backlog::default(),
+            backlog: Line::new(),
+            releases: Line::new(),
             flight: Mutex::default(),
             wake_monitor: Condvar::default(),
             health: health.clone(),
@@ -74,7 +80,7 @@ impl Scheduler {
             return Err(error);
         }
         // Waiting for the stream while a worker issues a backlog could take as long as that does.
-        let attempt = match self.backlog.is_being_issued() {
+        let attempt = match self.backlog.has_worker() {
             true => Attempt::Waiting(job),
             false => self.attempt(&mut self.issuer.lock(), job, None, &mut wakeups),
         };
@@ -97,8 +103,7 @@ impl Scheduler {
             admitted.has_monitor = true;
         }
         let Place { is_ordered, follows_conflicts } = place;
-        // Two jobs that each saw some of the other's claims would wait for each other.
-        let one_at_a_time = follows_conflicts.then(|| self.health.ordering.lock());
+        let one_at_a_time = follows_conflicts.then(claim_in_turn);
         let mut admission = Admission { done: &job.done, needs: &mut job.needs, follows_conflicts };
         job.action.admit(&mut admission)?;
         drop(one_at_a_time);
@@ -121,15 +126,18 @@ impl Scheduler {
     }
 
     /// Settles a job that is not in flight.
-    pub(super) fn end(&self, job: Box<Job>, outcome: Result<()>, wakeups: &mut Wakeups) {
-        let mut released = job.release(outcome, &self.health);
-        if released.is_slow() {
-            self.workers.run(move || {
-                released.drop_postponed(None);
-                released.settle(&mut Wakeups::default());
-            });
-        } else {
+    pub(super) fn end(self: &Arc<Self>, job: Box<Job>, outcome: Result<()>, wakeups: &mut Wakeups) {
+        let released = job.release(outcome, &self.health);
+        if !released.is_slow() {
             released.settle(wakeups);
+        } else if self.releases.join(released) {
+            let scheduler = self.clone();
+            self.workers.run(move || {
+                while let Some(mut released) = scheduler.releases.next() {
+                    released.drop_postponed(None);
+                    released.settle(&mut Wakeups::default());
+                }
+            });
         }
     }
 
@@ -151,6 +159,13 @@ impl Scheduler {
         let issuer = self.issuer.lock().take();
         drop(issuer);
     }
+}
+
+/// Held while claims are made that will follow the ones they conflict with. Two claimants that each
+/// saw only some of the other's would wait for each other, and one may claim on several devices.
+pub(crate) fn claim_in_turn() -> impl Sized {
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    TURN.lock()
 }
 
 impl Admitted {

@@ -19,14 +19,14 @@ pub(super) enum Watcher {
     Dependent(Arc<dyn Dependent>),
 }
 
-/// A watcher that will settle timepoints in its turn: a held job, or a point of a join.
+/// A watcher that will settle timepoints in its turn: a held job, a host task or a point of a join.
 pub(super) trait Dependent: Send + Sync {
     /// Looks again at what it waits for. Whom that wakes is added to `wakeups`, so that a long
     /// chain is a loop and no recursion.
     fn wake(self: Arc<Self>, wakeups: &mut Wakeups);
 
-    /// The timepoints that it will settle.
-    fn outputs(&self) -> Vec<Timepoint>;
+    /// The timepoint that only it can settle, while it waits.
+    fn end(&self) -> Option<Timepoint>;
 }
 
 /// Watchers that are woken when this is dropped, which must be outside every lock.
@@ -59,7 +59,7 @@ impl Wakeups {
     }
 
     #[cold]
-    fn wake_all(&mut self) {
+    pub(super) fn wake_all(&mut self) {
         while !self.due.is_empty() {
             for watcher in std::mem::take(&mut self.due) {
                 match watcher {

@@ -150,3 +150,40 @@ fn idle_memory_is_released_unasked_when_little_else_is_free() -> Result<()> {
     eventually(|| spy.live_blocks() == 0);
     Ok(())
 }
+
+#[test]
+fn copies_in_opposite_directions_between_two_devices_do_not_wait_for_each_other() -> Result<()> {
+    let open = || cpu_hal::open("cpu?after_conflicts=on&threads=1")?.allocate(4);
+    let [x, y] = [open()?, open()?];
+    let copy_often = |source: &hal_core::Buffer, target: &hal_core::Buffer| {
+        (0..2000).try_for_each(|_| {
+            let copy = target.device().queue(0).copy_between_devices(source, target);
+            copy.send()?.wait_timeout(Duration::from_secs(20))
+        })
+    };
+    thread::scope(|scope| {
+        let other = scope.spawn(|| copy_often(&x, &y));
+        copy_often(&y, &x).and(other.join().unwrap())
+    })
+}
+
+#[test]
+fn many_slow_destructors_of_failed_work_share_one_thread() -> Result<()> {
+    struct Slow(std::sync::mpsc::Sender<thread::ThreadId>);
+    impl Drop for Slow {
+        fn drop(&mut self) {
+            thread::sleep(Duration::from_millis(2));
+            self.0.send(thread::current().id()).unwrap();
+        }
+    }
+    let (device, gate) = (cpu_hal::open("cpu")?, Semaphore::new());
+    let (sender, threads) = std::sync::mpsc::channel();
+    for _ in 0..50 {
+        let slow = Slow(sender.clone());
+        device.queue(0).call(move || Ok(drop(slow))).after(&gate.at(1)).unordered().send()?;
+    }
+    gate.fail(error!(Aborted, "on purpose"));
+    let threads: std::collections::HashSet<_> = threads.iter().take(50).collect();
+    assert!(threads.len() < 8 && !threads.contains(&thread::current().id()), "{threads:?}");
+    Ok(())
+}

@@ -14,6 +14,7 @@ tests! {
         a_buffer_keeps_its_address_and_its_bytes_as_it_grows_and_shrinks,
         nothing_but_a_kernel_may_name_bytes_that_are_not_backed,
         shrinking_and_sleeping_wait_for_work_and_growing_does_not,
+        a_call_does_not_wait_for_a_change_that_waits_for_later_work,
         running_out_leaves_the_buffer_as_it_was,
         only_the_whole_of_a_reserved_buffer_changes,
     ],
@@ -112,6 +113,21 @@ fn shrinking_and_sleeping_wait_for_work_and_growing_does_not(cx: &Cx) -> Outcome
         assert_holds(&saved, &words);
         eventually("its memory is given back", || used(cx) < MIB);
     }
+    Ok(())
+}
+
+fn a_call_does_not_wait_for_a_change_that_waits_for_later_work(cx: &Cx) -> Outcome {
+    let buffer = reserve(cx, MIB)?;
+    buffer.resize(8)?;
+    let own = buffer.clone();
+    let grow = cx.queue(0).call(move || {
+        eventually("the shrinking has begun", || own.backed_len() == 0);
+        own.resize(16)
+    });
+    let grown = grow.send()?;
+    cx.queue(0).fill(&buffer.slice(..8)?, 0u8).send()?;
+    buffer.resize(0)?;
+    assert_refused(grown.wait(), FailedPrecondition, &["ordered after it"]);
     Ok(())
 }
 

@@ -17,6 +17,8 @@ tests! {
         a_download_fails_with_its_input,
         a_call_reads_and_writes_the_buffers_it_declares,
         a_call_that_would_wait_for_later_work_is_told_what_to_use,
+        a_call_may_wait_for_a_semaphore_that_it_also_signals,
+        a_call_does_not_wait_for_an_upload_that_waits_for_later_work,
         there_is_room_once_few_enough_submissions_are_unfinished,
     ],
     each_style: [a_timed_submission_measures_itself_alone],
@@ -103,6 +105,29 @@ fn a_call_that_would_wait_for_later_work_is_told_what_to_use(cx: &Cx) -> Outcome
         later.wait()?;
         assert_holds(&buffer, &[7u32]);
     }
+    Ok(())
+}
+
+fn a_call_may_wait_for_a_semaphore_that_it_also_signals(cx: &Cx) -> Outcome {
+    let baton = Semaphore::new();
+    let first = baton.at(1);
+    let call = cx.queue(0).call(move || first.wait()).signal(&baton, 2).send()?;
+    assert_pending(&call);
+    baton.signal(1)?;
+    Ok(baton.at(2).wait()?)
+}
+
+fn a_call_does_not_wait_for_an_upload_that_waits_for_later_work(cx: &Cx) -> Outcome {
+    let queue = cx.queue(0);
+    let (buffer, copy) = (cx.device.upload(&[1u32])?, cx.device.allocate(4)?);
+    let own = buffer.clone();
+    // Its downloads succeed until the upload has taken its place.
+    let call = queue.call(move || (0..1_000_000).try_for_each(|_| own.download::<u32>().map(drop)));
+    let call = call.send()?;
+    queue.copy(&buffer, &copy).send()?;
+    buffer.upload(&[2u32])?;
+    assert_refused(call.wait(), FailedPrecondition, &["call_with"]);
+    assert_holds(&copy, &[1u32]);
     Ok(())
 }
 

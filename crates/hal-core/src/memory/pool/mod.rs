@@ -43,7 +43,7 @@ const LARGE: usize = 1 << 20;
 
 pub(crate) struct Pool {
     kind: MemoryKind,
-    keeps_blocks: bool,
+    pub(crate) keeps_blocks: bool,
     /// Whether releasing a block may wait for the device, which only the sweeper and `trim` may do.
     is_slow: bool,
     limit: usize,
