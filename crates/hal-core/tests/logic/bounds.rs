@@ -180,7 +180,11 @@ fn many_slow_destructors_of_failed_work_share_one_thread() -> Result<()> {
     let (sender, threads) = std::sync::mpsc::channel();
     for _ in 0..50 {
         let slow = Slow(sender.clone());
-        device.queue(0).call(move || Ok(drop(slow))).after(&gate.at(1)).unordered().send()?;
+        let call = device.queue(0).call(move || {
+            drop(slow);
+            Ok(())
+        });
+        call.after(&gate.at(1)).unordered().send()?;
     }
     gate.fail(error!(Aborted, "on purpose"));
     let threads: std::collections::HashSet<_> = threads.iter().take(50).collect();
