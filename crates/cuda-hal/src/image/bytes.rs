@@ -37,6 +37,11 @@ macro_rules! record {
                 let mut take = |len| rest.split_off(..len).expect("`LEN` counts every field");
                 Ok(Self { $($field: bytemuck::pod_read_unaligned(take(size_of::<$type>())),)* })
             }
+
+            #[allow(dead_code, reason = "most records are only read")]
+            fn to_bytes(&self) -> Vec<u8> {
+                [$(bytemuck::bytes_of(&self.$field)),*].concat()
+            }
         }
     };
 }

@@ -48,15 +48,65 @@ record! {
     }
 }
 
+/// The same fatbin, with a member for each part that `nvcc --concat` has compressed as one. A CUDA
+/// 13.0 driver finds no code in such a member.
+pub(super) fn separate(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
+    let members = members(bytes)?;
+    if members.iter().all(|member| member.kind != KIND_CONCATENATED) {
+        return Ok(bytes.into());
+    }
+    let mut body = Vec::new();
+    for (index, member) in members.iter().enumerate() {
+        match member.kind {
+            KIND_CONCATENATED => add_parts(&mut body, member)
+                .map_err(|error| error.context(format_args!("member {index}")))?,
+            _ => body.extend(member.whole),
+        }
+    }
+    let header = Header {
+        _magic: MAGIC,
+        version: 1,
+        header_len: Header::LEN as u16,
+        body_len: body.len() as u64,
+    };
+    Ok([header.to_bytes(), body].concat().into())
+}
+
+/// The parts' headers lie in the member's own, and their code in its payload.
+fn add_parts(body: &mut Vec<u8>, member: &Member<'_>) -> Result<()> {
+    let [count, _table_len]: [u32; 2] = first(member.options, "a table of parts")?;
+    let mut headers = &member.options[size_of::<[u32; 2]>()..];
+    let code = member.code()?;
+    let mut code = &code[..];
+    for _ in 0..count {
+        let mut header = MemberHeader::read(headers, "a part's header")?;
+        let header_len = part_header_len(&header, headers)?;
+        let strings =
+            &range(headers, 0, header_len as u64, "a part's header")?[MemberHeader::LEN..];
+        let part = range(code, 0, header.payload_len, "a part")?;
+        headers = &headers[header_len..];
+        code = &code[part.len()..];
+
+        // The padding ends PTX with a NUL, and aligns the next member.
+        let padding = &[0; 8][part.len() % 8..];
+        header.header_len = header_len as u32;
+        header.payload_len += padding.len() as u64;
+        body.extend([&header.to_bytes(), strings, part, padding].concat());
+    }
+    Ok(())
+}
+
+/// Reads a fatbin that is [separated](separate).
 pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
     let mut union = Union::default();
     for (index, member) in members(bytes)?.iter().enumerate() {
-        let added = match member.kind {
-            KIND_PTX | KIND_CUBIN => member.code().and_then(|code| union.add(member.kind, &code)),
-            KIND_CONCATENATED => member.code().and_then(|code| union.add_parts(member, &code)),
+        let read = match member.kind {
+            KIND_PTX => ptx::read,
+            KIND_CUBIN => cubin::read,
             _ => continue,
         };
-        added.map_err(|error| error.context(format_args!("member {index}")))?;
+        let contents = member.code().and_then(|code| read(&code));
+        union.add(contents.map_err(|error| error.context(format_args!("member {index}")))?);
     }
     let all = union.contents;
     ensure!(!all.architectures.is_empty(), InvalidArgument, "it holds neither a cubin nor PTX");
@@ -72,12 +122,7 @@ struct Union {
 }
 
 impl Union {
-    fn add(&mut self, kind: u16, code: &[u8]) -> Result<()> {
-        let contents = match kind {
-            KIND_PTX => ptx::read(code)?,
-            KIND_CUBIN => cubin::read(code)?,
-            _ => return Ok(()),
-        };
+    fn add(&mut self, contents: Contents) {
         let all = &mut self.contents;
         all.architectures.extend(contents.architectures);
         all.ptx_version = all.ptx_version.max(contents.ptx_version);
@@ -89,21 +134,6 @@ impl Union {
                 None => all.entries.push(entry),
             }
         }
-        Ok(())
-    }
-
-    /// Adds the parts that `nvcc --concat` has compressed as one. Their headers lie in the member's.
-    fn add_parts(&mut self, member: &Member<'_>, mut code: &[u8]) -> Result<()> {
-        let [count, _table_len]: [u32; 2] = first(member.options, "a table of parts")?;
-        let mut headers = &member.options[size_of::<[u32; 2]>()..];
-        for _ in 0..count {
-            let header = MemberHeader::read(headers, "a part's header")?;
-            let part = range(code, 0, header.payload_len, "a part")?;
-            self.add(header.kind, part)?;
-            code = &code[part.len()..];
-            headers = headers.get(part_header_len(&header, headers)?..).unwrap_or_default();
-        }
-        Ok(())
     }
 }
 
@@ -161,11 +191,12 @@ fn members(bytes: &[u8]) -> Result<Vec<Member<'_>>> {
         let payload = range(rest, start as u64, header.payload_len, "a member")?;
         range(rest, header.name_offset.into(), header.name_len.into(), "a member's name")?;
         let options = rest.get(header.options_offset as usize..start).unwrap_or_default();
-        rest = &rest[start + payload.len()..];
+        let whole;
+        (whole, rest) = rest.split_at(start + payload.len());
 
         let compression = header.flags & (FLAG_LZ4 | FLAG_ZSTD);
         let mut member =
-            Member { kind: header.kind, options, payload, compression, expanded_len: 0 };
+            Member { kind: header.kind, whole, options, payload, compression, expanded_len: 0 };
         if compression != 0 {
             member.payload = range(payload, 0, header.compressed_len.into(), "compressed code")?;
             member.expanded_len = header.expanded_len;
@@ -184,6 +215,8 @@ fn members(bytes: &[u8]) -> Result<Vec<Member<'_>>> {
 
 struct Member<'a> {
     kind: u16,
+    /// Its header and payload.
+    whole: &'a [u8],
     /// The end of its header, which depends on its kind.
     options: &'a [u8],
     payload: &'a [u8],

@@ -27,7 +27,10 @@ impl Module {
         let (code, contents) = match Format::of(bytes)? {
             Format::Ptx => (Code::new(&ptx::for_driver(bytes)), ptx::read(bytes)?),
             Format::Cubin => (Code::new(bytes), cubin::read(bytes)?),
-            Format::Fatbin => (Code::new(bytes), fatbin::read(bytes)?),
+            Format::Fatbin => {
+                let bytes = fatbin::separate(bytes)?;
+                (Code::new(&bytes), fatbin::read(&bytes)?)
+            }
             other => return Err(error!(InvalidArgument, "expected code, found an {other}")),
         };
         let Contents { entries, architectures, ptx_version, calls_device_runtime } = contents;

@@ -151,6 +151,8 @@ fn the_parts_of_a_concatenated_fatbin_are_read() {
     let image = parse("concatenated.fatbin");
     assert!(image.architectures().eq(["compute_75", "compute_90"]));
     assert!(image.kernels().eq(parse("mixed.ptx").kernels().chain(parse("hopper.ptx").kernels())));
+    let for_driver = image.modules[0].code.as_bytes();
+    assert!(for_driver.windows(12).any(|it| it == b".entry mixed"), "the parts are still packed");
 }
 
 #[test]

@@ -36,6 +36,7 @@ struct Addresses {
 }
 
 /// Pages at some of a reservation's addresses.
+#[cfg_attr(not(unix), expect(dead_code, reason = "only Unix shares pages"))]
 pub(crate) struct Mapped {
     extent: Extent,
     pages: Pages,

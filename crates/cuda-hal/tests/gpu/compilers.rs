@@ -12,6 +12,7 @@ tests! {
     Hopper: mixed_arguments_reach_a_cubin,
     AnyGpu: mixed_arguments_reach_a_fatbin,
     AnyGpu: mixed_arguments_reach_a_compressed_fatbin,
+    Hopper: a_concatenated_fatbin_gives_the_part_for_this_gpu,
     Hopper: arguments_over_4_kib_reach_the_kernel,
     Hopper: triton_softmax_runs,
     AnyGpu: matmul_uses_over_48_kib_of_shared_memory,
@@ -92,6 +93,15 @@ fn mixed(device: &Device, image: &[u8]) -> Result<()> {
     let rest = bias + i64::from(tag) + i64::from(shift);
     let expected = values.iter().map(|&value| ((i64::from(value) * scale + offset) ^ mask) + rest);
     assert_eq!(out.download::<i64>()?, expected.collect::<Vec<_>>());
+    Ok(())
+}
+
+fn a_concatenated_fatbin_gives_the_part_for_this_gpu(device: &Device) -> Result<()> {
+    let executable = device.load(fixture!("concatenated.fatbin"))?;
+    for kernel in cuda_hal::image::Image::parse(fixture!("hopper.ptx"))?.kernels() {
+        executable.kernel(&kernel.name)?;
+    }
+    assert_eq!(executable.kernel("mixed").unwrap_err().kind(), ErrorKind::NotFound);
     Ok(())
 }
 
