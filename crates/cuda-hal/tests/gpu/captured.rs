@@ -6,13 +6,16 @@ use std::{ptr, thread};
 
 use cuda_driver_sys::{Api, CUgraphMem_attribute, CUresult, CUstream, CUstream_flags};
 use cuda_hal::{Context, NativeOp, RecordNative};
-use hal_core::{Buffer, CommandBuffer, Device, ErrorKind, MemoryKind, Result, args, error};
+use hal_core::{
+    Buffer, CommandBuffer, Device, ErrorKind, MemoryKind, Recorder, Result, args, error,
+};
 
 use super::support::{assert_error, assert_works, basic, poisoned, run, stepped, tests, words};
 
 tests! {
     AnyGpu: captured_work_is_ordered_among_dispatches,
     AnyGpu: captured_work_that_allocates_takes_turns_on_all_queues,
+    AnyGpu: captured_work_runs_in_a_loop,
     AnyGpu: an_empty_capture_runs,
     AnyGpu: captured_work_keeps_its_owner,
     AnyGpu: a_captured_copy_may_use_pinned_memory,
@@ -176,6 +179,24 @@ fn captured_work_that_allocates_takes_turns_on_all_queues(device: &Device) -> Re
     Ok(())
 }
 
+fn captured_work_runs_in_a_loop(device: &Device) -> Result<()> {
+    let library = Library::new(device)?;
+    let mut expected = words(6, WORDS);
+    let data = device.upload(&expected)?;
+    let scratch = device.allocate(BYTES)?;
+    let forever = device.upload(&[1u32])?;
+    let plain = library.capture(|| library.rotate(&data, scratch.address()?))?;
+    for op in [plain, library.allocating_rotation(&data, BYTES)?] {
+        let operands = [data.write(), scratch.write()];
+        // SAFETY: the work touches only these operands.
+        let body = |body: &mut Recorder| unsafe { body.native("rotate", &operands, op) };
+        run(device, |rec| rec.repeat_while(&forever, 5, body))?;
+        expected.rotate_left(5);
+        assert!(data.download::<u32>()? == expected);
+    }
+    Ok(())
+}
+
 fn an_empty_capture_runs(device: &Device) -> Result<()> {
     let op = Library::new(device)?.capture(|| Ok(()))?;
     let data = device.allocate(4)?;
@@ -224,18 +245,26 @@ fn a_captured_copy_may_use_pinned_memory(device: &Device) -> Result<()> {
 }
 
 fn captured_work_refuses_an_operand_that_moves(device: &Device) -> Result<()> {
-    let data = device.allocate(BYTES)?;
+    let library = Library::new(device)?;
+    let mut expected = words(8, WORDS);
+    let data = device.upload(&expected)?;
     let other = device.allocate(BYTES)?;
-    let op = Library::new(device)?.allocating_rotation(&data, BYTES)?;
-    let mut rec = device.record_reusable();
-    let slot = rec.slot(BYTES);
-    // SAFETY: it runs only with `data` bound.
-    unsafe { rec.native("rotate", &[slot.write()], op) }?;
-    let commands = rec.finish()?;
-    let submit = |buffer| device.queue(0).submit(&commands).bind([buffer]).send()?.wait();
-    submit(&data)?;
-    assert_error(submit(&other).err(), ErrorKind::InvalidArgument, &["rotate", "has moved"]);
-    submit(&data)
+    let scratch = device.allocate(BYTES)?;
+    let plain = library.capture(|| library.rotate(&data, scratch.address()?))?;
+    for op in [plain, library.allocating_rotation(&data, BYTES)?] {
+        let mut rec = device.record_reusable();
+        let slot = rec.slot(BYTES);
+        // SAFETY: it runs only with `data` bound, which outlives it.
+        unsafe { rec.native("rotate", &[slot.write(), scratch.write()], op) }?;
+        let commands = rec.finish()?;
+        let submit = |buffer| device.queue(0).submit(&commands).bind([buffer]).send()?.wait();
+        submit(&data)?;
+        assert_error(submit(&other).err(), ErrorKind::InvalidArgument, &["rotate", "has moved"]);
+        submit(&data)?;
+        expected.rotate_left(2);
+        assert!(data.download::<u32>()? == expected);
+    }
+    Ok(())
 }
 
 fn an_allocation_that_outlives_its_capture_is_refused(device: &Device) -> Result<()> {
