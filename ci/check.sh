@@ -25,6 +25,7 @@ cargo xtask test
 cargo xtask loom
 cargo xtask codegen --check
 cargo test --locked --package hal-trace --features tracy --test cpu tracy
+cargo xtask candle
 cargo xtask ptx
 cargo xtask cross
 cargo xtask semver

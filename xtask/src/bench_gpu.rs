@@ -8,8 +8,8 @@ use anyhow::Result;
 
 use crate::bundle::{self, Bundle};
 use crate::iree::{self, Iree};
-use crate::model;
 use crate::shell::{Run, cargo, command, target_dir};
+use crate::{candle, model};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -20,6 +20,9 @@ pub(crate) struct Args {
     /// Leave out the rows that need IREE's tools and MiniLM, and so download nothing.
     #[arg(long)]
     no_models: bool,
+    /// Build hal-candle's benchmark instead, which takes a CUDA toolkit and a long time.
+    #[arg(long, conflicts_with = "no_models")]
+    candle: bool,
     /// For the benchmark: names to run, `--json FILE`, `--check`, `--device URI`.
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     rest: Vec<String>,
@@ -27,6 +30,9 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let dir = args.bundle.clone().unwrap_or_else(|| target_dir().join("bench-bundle"));
+    if args.candle {
+        return run_candle(&dir, &args);
+    }
     let mut build = cargo();
     build.args(["build", "--release", "--package=hal-bench"]);
     let mut script = r#""$here/hal-bench""#.to_owned();
@@ -51,6 +57,15 @@ pub(crate) fn run(args: Args) -> Result<()> {
         run.arg("--weights").arg(minilm.join("minilm.irpa"));
     }
     bundle.finish()?;
+    if args.bundle.is_some() { Ok(()) } else { run.args(&args.rest).run() }
+}
+
+fn run_candle(dir: &Path, args: &Args) -> Result<()> {
+    let programs = candle::build(&["--bench=candle"])?;
+    let mut bundle = Bundle::create(dir, r#""$here/candle""#)?;
+    programs.iter().try_for_each(|program| bundle.add(&program.path, &program.name))?;
+    bundle.finish()?;
+    let mut run = command(std::path::absolute(dir.join("run"))?);
     if args.bundle.is_some() { Ok(()) } else { run.args(&args.rest).run() }
 }
 

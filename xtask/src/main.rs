@@ -3,6 +3,7 @@
 mod adopt;
 mod bench_gpu;
 mod bundle;
+mod candle;
 mod codegen;
 mod cross;
 mod fixtures;
@@ -31,6 +32,8 @@ enum Command {
     Adopt,
     /// Measure the HAL beside the raw driver, cudarc and IREE. Needs a GPU.
     BenchGpu(bench_gpu::Args),
+    /// Lint hal-candle, which is outside the workspace, and run its tests on the CPU.
+    Candle(candle::Args),
     /// Regenerate the committed bindings and flatbuffers code from pinned inputs.
     Codegen(codegen::Args),
     /// Check that the crates compile for Windows and for arm64 Linux.
@@ -63,6 +66,7 @@ fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Adopt => adopt::run(),
         Command::BenchGpu(args) => bench_gpu::run(args),
+        Command::Candle(args) => candle::run(args),
         Command::Codegen(args) => codegen::run(args),
         Command::Cross => cross::run(),
         Command::Fixtures(args) => fixtures::run(args),

@@ -16,6 +16,7 @@ use anyhow::{Context, Result, ensure};
 use self::job::Limits;
 use self::report::Report;
 use crate::bundle::{self, Bundle};
+use crate::candle;
 use crate::shell::{cargo, root, target_dir};
 
 #[derive(Debug, clap::Args)]
@@ -31,7 +32,8 @@ pub(crate) struct Args {
     /// Run nothing, and write a folder whose `./run` takes these options on a machine with no Rust.
     #[arg(long, value_name = "DIR")]
     bundle: Option<PathBuf>,
-    /// Build the tests of only these packages, besides cuda-hal's.
+    /// Build the tests of only these packages, besides cuda-hal's. hal-candle's are built only if
+    /// it is named, since they take a CUDA toolkit and a long time.
     #[arg(long, short)]
     package: Vec<String>,
     /// Seconds after which a test counts as hung.
@@ -63,16 +65,22 @@ pub(crate) fn run(args: Args) -> Result<()> {
 fn write_bundle(dir: &Path, packages: &[String]) -> Result<Bundle> {
     let mut build = cargo();
     build.args(["build", "--profile=gpu-test", "--test=cts", "--test=gpu", "--examples"]);
-    build.arg("--package=cuda-hal").args(packages.iter().map(|name| format!("--package={name}")));
+    let members = packages.iter().filter(|name| *name != candle::PACKAGE);
+    build.arg("--package=cuda-hal").args(members.map(|name| format!("--package={name}")));
     if packages.is_empty() {
         for package in root().join("crates").read_dir()? {
             let package = package?;
-            if package.path().join("tests/gpu.rs").exists() {
+            if package.path().join("tests/gpu.rs").exists()
+                && package.file_name() != candle::PACKAGE
+            {
                 build.arg("--package").arg(package.file_name());
             }
         }
     }
-    let programs = bundle::build(&mut build)?;
+    let mut programs = bundle::build(&mut build)?;
+    if packages.iter().any(|name| name == candle::PACKAGE) {
+        programs.extend(candle::build(&["--test=gpu", "--examples"])?);
+    }
 
     let mut bundle = Bundle::create(dir, r#""$here/xtask" test-gpu --from "$here""#)?;
     bundle.add(&env::current_exe()?, "xtask")?;

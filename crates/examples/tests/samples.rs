@@ -1,4 +1,4 @@
-//! Every page with Rust in it is compiled by `src/lib.rs`.
+//! Every page with Rust in it is compiled by `src/lib.rs`, or by hal-candle if it needs candle.
 
 use std::fs;
 use std::path::Path;
@@ -14,7 +14,8 @@ fn no_sample_is_left_out() -> std::io::Result<()> {
     }
     for page in pages.iter().filter(|page| page.ends_with(".md") && root.join(page).exists()) {
         let text = fs::read_to_string(root.join(page))?;
-        let is_listed = include_str!("../src/lib.rs").contains(&format!("{page:?}"));
+        let is_listed = include_str!("../src/lib.rs").contains(&format!("{page:?}"))
+            || include_str!("../../hal-candle/src/lib.rs").contains(&format!("../{page}\""));
         assert_eq!(is_listed, text.contains("```rust"), "{page}");
         assert!(!text.contains("```rust,ignore"), "{page}");
     }

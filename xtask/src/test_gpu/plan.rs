@@ -22,6 +22,8 @@ const CTS_OPTIONS: &[&str] = &[
     "mode=stream&pools=off",
 ];
 const OTHER_OPTIONS: &[&str] = &["mode=graph", "mode=stream"];
+/// hal-candle opens devices of its own.
+const CANDLE: &str = "hal-candle.gpu";
 const SANITIZER: &str =
     "compute-sanitizer --leak-check full --report-api-errors no --error-exitcode 86";
 
@@ -80,7 +82,11 @@ pub(super) fn phases(bundle: &Path, args: &Args) -> Result<BTreeMap<Phase, Vec<J
         let path = entry?.path();
         let binary = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let listed = list(&path)?;
-        let all_options = if binary == CTS { CTS_OPTIONS } else { OTHER_OPTIONS };
+        let all_options = match &*binary {
+            CTS => CTS_OPTIONS,
+            CANDLE => &CTS_OPTIONS[..1],
+            _ => OTHER_OPTIONS,
+        };
         let configurations =
             (0..count).flat_map(|ordinal| all_options.iter().map(move |it| (ordinal, *it)));
         for (shard, (ordinal, options)) in configurations.enumerate() {
