@@ -33,6 +33,8 @@ struct Project {
     ours: &'static [(&'static str, &'static str)],
     /// More lines for its manifest.
     others: &'static str,
+    /// Those of [`UNWANTED`] that it does need.
+    allowed: &'static [&'static str],
     program: &'static str,
 }
 
@@ -42,19 +44,30 @@ const PROJECTS: &[Project] = &[
         name: "cuda",
         ours: &[("hal-core", "hal-core"), ("backend", "cuda-hal")],
         others: "",
+        allowed: &[],
         program: include_str!("adopt/backend.rs"),
     },
     Project {
         name: "cpu",
         ours: &[("hal-core", "hal-core"), ("backend", "cpu-hal")],
         others: "",
+        allowed: &[],
         program: include_str!("adopt/backend.rs"),
     },
     Project {
         name: "weights",
         ours: &[("hal-weights", "hal-weights"), ("cpu-hal", "cpu-hal")],
         others: "",
+        allowed: &["hal-weights "],
         program: include_str!("adopt/weights.rs"),
+    },
+    Project {
+        name: "candle",
+        ours: &[("hal-candle", "hal-candle")],
+        others: r#"dependencies.candle-core = "0.11""#,
+        // candle itself compiles some C.
+        allowed: &["hal-weights ", "cc "],
+        program: include_str!("adopt/candle.rs"),
     },
 ];
 
@@ -62,8 +75,10 @@ pub(crate) fn run() -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let site = Site(scratch.path().to_owned());
     site.commit_checkout()?;
-    let crates = site.published_crates()?;
-    for source in [Source::Git, site.package(&crates)?] {
+    let crates = site.package("Cargo.toml", &[])?;
+    // Locking it would look for the other crates on crates.io. Its one feature needs nvcc.
+    let candle = site.package("crates/hal-candle/Cargo.toml", &["--exclude-lockfile"])?;
+    for source in [Source::Git, site.unpack(crates.iter().chain(&candle))?] {
         PROJECTS.iter().try_for_each(|project| site.fresh_project(&source, project))?;
         site.install_and_run(&source)?;
     }
@@ -121,9 +136,9 @@ impl Site {
         git("commit --quiet --no-gpg-sign --message=adopt")
     }
 
-    fn published_crates(&self) -> Result<Vec<Package>> {
-        let metadata =
-            self.in_repository(&["metadata", "--format-version=1", "--no-deps"]).read()?;
+    fn published_crates(&self, manifest: &str) -> Result<Vec<Package>> {
+        let metadata = ["metadata", "--format-version=1", "--no-deps", "--manifest-path", manifest];
+        let metadata = self.in_repository(&metadata).read()?;
         let metadata: Value = serde_json::from_str(&metadata)?;
         let parse = |package: &Value| {
             Some(Package {
@@ -137,10 +152,17 @@ impl Site {
         published.map(parse).collect::<Option<_>>().context("unexpected output of cargo metadata")
     }
 
-    fn package(&self, crates: &[Package]) -> Result<Source> {
+    /// Packages the published crates of the workspace at `manifest`.
+    fn package(&self, manifest: &str, flags: &[&str]) -> Result<Vec<Package>> {
+        let crates = self.published_crates(manifest)?;
         let selection = crates.iter().flat_map(|package| ["--package", &package.name]);
-        self.in_repository(&["package", "--no-verify"]).args(selection).run()?;
+        let mut package =
+            self.in_repository(&["package", "--no-verify", "--manifest-path", manifest]);
+        package.args(flags).args(selection).run()?;
+        Ok(crates)
+    }
 
+    fn unpack<'a>(&self, crates: impl Iterator<Item = &'a Package>) -> Result<Source> {
         let mut patches = String::from("[patch.crates-io]\n");
         for Package { name, version, .. } in crates {
             let archive = format!("target/package/{name}-{version}.crate");
@@ -175,9 +197,8 @@ impl Site {
 
         let tree = self.cargo(&dir, source, &["tree", "--prefix=none"]).read()?;
         for line in tree.lines() {
-            let is_asked_for = project.ours.iter().any(|(_, it)| line.starts_with(it));
-            let is_unwanted = UNWANTED.iter().any(|it| line.starts_with(it));
-            ensure!(is_asked_for || !is_unwanted, "{name} pulls in {line}");
+            let is_among = |names: &[&str]| names.iter().any(|it| line.starts_with(it));
+            ensure!(is_among(project.allowed) || !is_among(UNWANTED), "{name} pulls in {line}");
             // crates.io has an unrelated crate of this name. Ours is shown with its path or URL.
             let is_foreign = !line.contains(&*self.0.to_string_lossy());
             ensure!(!(line.starts_with("cuda-driver-sys ") && is_foreign), "{line} is not ours");
