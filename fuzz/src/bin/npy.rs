@@ -8,7 +8,7 @@ mod array;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut file = bytes;
     while let Ok(array) = array::npy::take(&mut file) {
-        assert_eq!(array.bytes.len(), array.ty.byte_len().unwrap());
+        assert_eq!(array.bytes.len(), array.ty.element.byte_len(&array.ty.shape).unwrap());
         array::text::write(&mut std::io::sink(), &array.ty, [Ok(array.bytes)], 16).unwrap();
     }
 });
