@@ -24,7 +24,12 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    pub(crate) fn new(context: Context, info: DeviceInfo, options: Options) -> Result<Self> {
+    pub(crate) fn new(context: Context, mut info: DeviceInfo, options: Options) -> Result<Self> {
+        if options.indirect == Indirect::Device {
+            let is_there = info.properties["driver_version"] >= 12040;
+            ensure!(is_there, Unsupported, "indirect=device needs a CUDA 12.4 driver");
+            info.features.indirect_dispatch = true;
+        }
         let allocator = Allocator::new(&context, &info, options.pools)?;
         let counters = (options.faults == Faults::Name).then(|| Counters::new(&context));
         let builtins = Arc::new(Builtins::new(&context, &info, counters.transpose()?));
@@ -118,7 +123,9 @@ unsafe impl backend::Device for Device {
     }
 
     fn load(&self, image: &[u8]) -> Result<Box<dyn backend::Executable>> {
-        Ok(Box::new(Executable::load(&self.context, &self.info, image)?))
+        let executable = Executable::load(&self.context, &self.info, image)?;
+        self.builtins.load_all()?;
+        Ok(Box::new(executable))
     }
 
     fn prepare(&self, commands: &CommandList) -> Result<Box<dyn Any + Send + Sync>> {
@@ -142,10 +149,19 @@ pub(crate) struct Options {
     pub(crate) lanes: usize,
     pools: bool,
     faults: Faults,
+    indirect: Indirect,
+}
+
+/// Who reads an indirect dispatch's counts.
+#[derive(Clone, Copy, PartialEq)]
+enum Indirect {
+    Host,
+    Device,
 }
 
 impl Options {
-    pub(crate) const KEYS: &[&str] = &["mode", "lanes", "stack_size", "heap_size", "faults"];
+    pub(crate) const KEYS: &[&str] =
+        &["mode", "lanes", "stack_size", "heap_size", "faults", "indirect"];
 
     pub(crate) fn parse(uri: &Uri<'_>) -> Result<Self> {
         let modes = [("auto", Mode::Auto), ("graph", Mode::Graph), ("stream", Mode::Stream)];
@@ -156,6 +172,8 @@ impl Options {
             "lanes={lanes} is not from 1 to {MAX_LANES}"
         );
         let faults = uri.choice("faults", &[("fast", Faults::Fast), ("name", Faults::Name)])?;
-        Ok(Self { mode: uri.choice("mode", &modes)?, lanes, pools: uri.pools()?, faults })
+        let indirect =
+            uri.choice("indirect", &[("host", Indirect::Host), ("device", Indirect::Device)])?;
+        Ok(Self { mode: uri.choice("mode", &modes)?, lanes, pools: uri.pools()?, faults, indirect })
     }
 }

@@ -76,7 +76,8 @@ impl NativeOp {
     /// In a graph, `enqueue` runs only when its operands have addresses that are not among the last
     /// eight sets, and what it enqueued is replayed. One over slots is captured alone, and swapped
     /// into the graph. That needs it to enqueue the same kinds of work each time, and to allocate
-    /// nothing (give cuBLAS a workspace); otherwise the graph is built again.
+    /// nothing (give cuBLAS a workspace); otherwise the graph is built again. Finding that out may
+    /// discard one capture.
     pub fn new(enqueue: impl Fn(&NativeCall<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
         Self { enqueue: Box::new(enqueue), captured: true }
     }

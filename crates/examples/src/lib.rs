@@ -11,6 +11,7 @@ macro_rules! pages {
 pages! {
     readme: "README.md",
     collectives: "docs/collectives.md",
+    commands: "docs/commands.md",
     guide: "docs/guide.md",
     kernels: "docs/kernels.md",
     memory: "docs/memory.md",

@@ -64,6 +64,9 @@ pub struct Features {
     /// The device decides [loops](crate::Recorder::repeat_while) and branches by itself. Without
     /// this, or without `variables`, they pass through the host.
     pub control_flow: bool,
+    /// The device reads the counts of an [indirect dispatch](crate::Recorder::dispatch_indirect) by
+    /// itself. Without this, or without `variables`, they pass through the host.
+    pub indirect_dispatch: bool,
     /// Queues can have a [priority](crate::QueueOptions::priority()).
     pub queue_priorities: bool,
     /// Queues can run on a [partition](crate::QueueOptions::compute_units()).
@@ -95,6 +98,7 @@ impl Features {
             cooperative_launch,
             variables,
             control_flow,
+            indirect_dispatch,
             queue_priorities,
             queue_partitions,
             growable_memory,

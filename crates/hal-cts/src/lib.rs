@@ -35,6 +35,7 @@
 //! |---|---|---|
 //! | `HAL_CTS_PROGRAMS` | 150 | how many random programs are checked against the model |
 //! | `HAL_CTS_SEED` | 0 | the seed of the first; each next one adds 1 |
+//! | `HAL_CTS_THREADS` | 3 | how many threads run them, on one device |
 //! | `HAL_CTS_SUBMISSIONS` | 40,000 | how many submissions the soak test makes |
 
 pub mod collectives;

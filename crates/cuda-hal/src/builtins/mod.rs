@@ -1,10 +1,10 @@
-//! The backend's own kernels, which are compiled only if they are needed.
+//! The backend's own kernels, which are compiled with the first of the user's, or when needed.
 
 use std::ffi::CStr;
 use std::sync::{Arc, OnceLock};
 
 use cuda_driver_sys::CUfunction;
-use hal_core::{DeviceInfo, Result};
+use hal_core::{DeviceInfo, ErrorKind, Result};
 
 use crate::driver::Context;
 use crate::executable::{Function, Module};
@@ -16,6 +16,7 @@ pub(crate) struct Builtins {
     pub(crate) info: DeviceInfo,
     timestamp: OnceLock<[Function; 1]>,
     decide: OnceLock<[Function; 1]>,
+    set_grid: OnceLock<[Function; 1]>,
     transfer: OnceLock<[Function; 2]>,
     /// Only under `faults=name`.
     pub(crate) counters: Option<Arc<Counters>>,
@@ -39,8 +40,19 @@ impl Builtins {
             info: info.clone(),
             timestamp: OnceLock::new(),
             decide: OnceLock::new(),
+            set_grid: OnceLock::new(),
             transfer: OnceLock::new(),
             counters,
+        }
+    }
+
+    /// Loading waits for running kernels, so this is done before any long one can have been sent.
+    pub(crate) fn load_all(&self) -> Result<()> {
+        self.timestamp()?;
+        self.copy_and_fill()?;
+        match self.info.features.control_flow.then(|| self.decide()) {
+            Some(Err(error)) if error.kind() != ErrorKind::Unsupported => Err(error),
+            _ => Ok(()),
         }
     }
 
@@ -48,8 +60,17 @@ impl Builtins {
         self.load(&self.timestamp, ptx!("timestamp.ptx"), [c"timestamp"]).map(|[only]| only)
     }
 
+    /// It is `Unsupported` if the driver cannot link it.
     pub(crate) fn decide(&self) -> Result<CUfunction> {
-        self.load(&self.decide, ptx!("decide.ptx"), [c"decide"]).map(|[only]| only)
+        let loaded = self.load(&self.decide, ptx!("decide.ptx"), [c"decide"]);
+        loaded.map(|[only]| only).map_err(|error| match error.kind() {
+            ErrorKind::InvalidArgument => error.with_kind(ErrorKind::Unsupported),
+            _ => error,
+        })
+    }
+
+    pub(crate) fn set_grid(&self) -> Result<CUfunction> {
+        self.load(&self.set_grid, ptx!("set_grid.ptx"), [c"set_grid"]).map(|[only]| only)
     }
 
     pub(crate) fn copy_and_fill(&self) -> Result<[CUfunction; 2]> {

@@ -6,13 +6,15 @@
 use cuda_driver_sys::{CUgraph, CUgraphNode};
 use hal_core::backend::{Command, CommandList, Native, Region, Work};
 use hal_core::trace::{self, Activity};
-use hal_core::{ErrorKind, Result, ensure};
+use hal_core::{Result, ensure};
 use smallvec::{SmallVec, smallvec};
 
 use super::child::{Child, Contents};
 use super::control::{Handle, Moment};
+use super::indirect::Updatable;
 use super::instance::{Instance, Node, Parts};
 use super::node::{Place, Transfer};
+use super::sites::Sites;
 use super::{Children, Style, capture};
 use crate::driver::{Context, Owned, get};
 use crate::lower::{self, Lowering};
@@ -23,6 +25,7 @@ const MAX_FAN_IN: usize = 8;
 /// Builds and instantiates the graph of `work`. The context must be current.
 pub(super) fn instantiate(
     work: &Work<'_>,
+    sites: &Sites,
     style: Style,
     context: &Context,
     lowering: &mut Lowering,
@@ -33,23 +36,18 @@ pub(super) fn instantiate(
     // SAFETY: the handle is new.
     let root = unsafe { Owned::new(context, get!(api, cuGraphCreate(0))?, api.cuGraphDestroy) };
     let parts = Parts::default();
-    let mut builder = Builder { work, style, context, lowering, root, inline: None, parts };
+    let mut builder = Builder { work, sites, style, context, lowering, root, inline: None, parts };
     let added = builder.add_list(builder.root.raw(), work.commands);
     let Builder { mut root, inline, parts, .. } = builder;
     let ended = inline.map_or(Ok(()), |inline| inline.end(&mut root));
 
-    let has_bodies = || (0..work.commands.len()).any(|it| !work.commands.bodies(it).is_empty());
-    let instance = added.and(ended).and_then(|_| Instance::new(root, parts, work));
-    // What a body may hold depends on the driver, which has no better code for refusing one.
-    instance.map_err(|error| match error.kind() {
-        ErrorKind::InvalidArgument if has_bodies() => error.with_kind(ErrorKind::Unsupported),
-        _ => error,
-    })
+    added.and(ended).and_then(|_| Instance::new(root, parts, work))
 }
 
 /// Owns the graph while it is built. Every graph that it names is that one, or a body within it.
 struct Builder<'a> {
     work: &'a Work<'a>,
+    sites: &'a Sites,
     style: Style,
     context: &'a Context,
     lowering: &'a mut Lowering,
@@ -127,6 +125,13 @@ impl<'a> Builder<'a> {
             }
             Command::Native(op) => self.add_native(graph, op, after),
             Command::Loop(_) | Command::Branch(_) => self.add_conditional(graph, command, after),
+            Command::Indirect(it) => {
+                let place = self.place(graph, after);
+                let nodes = Updatable::add(command, it, self.work.table, place, self.lowering)?;
+                let ends = Ends::at(nodes.node);
+                self.parts.nodes.push(Node::Updatable(nodes));
+                Ok(ends)
+            }
             Command::Fill { target, .. } if !self.style.is_kernel(command) => {
                 self.add_transfer(graph, command, &[*target], after)
             }
@@ -174,23 +179,26 @@ impl<'a> Builder<'a> {
         let place = self.place(graph, after);
         let entries = op.operands.iter().map(Region::entry);
         let is_in_body = graph != self.root.raw();
-        if is_in_body || self.style.tries_child(op) {
+        let takes_host_work = !is_in_body && self.style.children == Children::All;
+        let most = if takes_host_work { Contents::HostWork } else { Contents::Transfers };
+        let demands = self.sites.demands(self.parts.nodes.len());
+        if (is_in_body || self.style.tries_child(op)) && demands.get() <= Some(&most) {
             let stream = match &mut self.parts.capturing {
                 Some(stream) => stream,
                 none => none.insert(Owned::stream(self.context)?),
             };
             let captured = capture::alone(op, self.work, stream)?;
             let contents = Contents::of(&captured)?;
-            let takes_host_work = !is_in_body && self.style.children == Children::All;
-            if contents <= if takes_host_work { Contents::HostWork } else { Contents::Transfers } {
+            if contents <= most {
                 let node = place.add_child(&captured)?;
                 self.parts.tracked.extend(entries.filter(|_| contents > Contents::Kernels));
                 let child = Child::new(node, captured, contents, op, self.work);
                 self.parts.nodes.push(Node::Child(Box::new(child)));
                 return Ok(Ends::at(node));
             }
-            ensure!(!is_in_body, Unsupported, "the GPU cannot repeat operation {:?}", op.name);
+            demands.get_or_init(|| contents);
         }
+        ensure!(!is_in_body, Unsupported, "the GPU cannot repeat operation {:?}", op.name);
 
         let inline = match &mut self.inline {
             Some(inline) => inline,

@@ -2,10 +2,11 @@
 
 use cuda_driver_sys::{CUgraph, CUgraphExec, CUgraphNode, CUstream};
 use hal_core::Result;
-use hal_core::backend::{Command, Work};
+use hal_core::backend::{Command, Indirect, Work};
 
 use super::child::Child;
 use super::control::{Handle, Moment};
+use super::indirect::{SelfUpdating, Updatable};
 use super::node::{Transfer, Updater};
 use super::sites::Sites;
 use crate::driver::{Owned, Watch, call, get};
@@ -23,6 +24,7 @@ pub(super) struct Instance {
     /// against.
     watch: Watch,
     launches: u64,
+    self_updating: Option<SelfUpdating>,
     /// The sites that were last re-pointed.
     stale: Vec<u32>,
 }
@@ -49,6 +51,7 @@ pub(super) enum Node {
     Kernel { node: CUgraphNode, is_empty: bool },
     Transfer(CUgraphNode),
     Child(Box<Child>),
+    Updatable(Updatable),
     Deciders(Handle, Vec<(Moment, CUgraphNode)>),
 }
 
@@ -81,8 +84,10 @@ impl Instance {
             entries.dedup();
         }
         let tracked = parts.tracked.iter().map(|&entry| work.table[entry]);
+        let has_updatable = parts.nodes.iter().any(|node| matches!(node, Node::Updatable(_)));
         Ok(Self {
             exec,
+            self_updating: has_updatable.then(|| SelfUpdating::new(context)).transpose()?,
             watch: context.releases().watch(tracked.clone().chain(tracked)),
             _graph: graph,
             parts,
@@ -100,8 +105,18 @@ impl Instance {
     /// Whether all that differs in `work` is of the kind that can be re-pointed.
     pub(super) fn fits(&self, work: &Work<'_>) -> bool {
         self.serial == work.serial
-            && (self.table == work.table
-                || self.parts.inline.iter().all(|&entry| self.table[entry] == work.table[entry]))
+            && self.parts.inline.iter().all(|&entry| self.table[entry] == work.table[entry])
+    }
+
+    /// Whether `work` needs a node updated, or destroyed, that an earlier launch may be updating.
+    pub(super) fn is_too_busy_for(&self, work: &Work<'_>, sites: &Sites) -> bool {
+        let Some(self_updating) = &self.self_updating else { return false };
+        let is_moved = |&site: &u32| match sites.command(work.commands, site as usize) {
+            Command::Indirect(it) => has_moved(&it, &self.table, work),
+            _ => false,
+        };
+        let mut stale = changed(&self.table, work).flat_map(|entry| sites.users(entry));
+        (self.watch.is_released() || stale.any(is_moved)) && !self_updating.is_idle()
     }
 
     /// Updates the nodes whose entries differ in `work`. After either error it must not be launched.
@@ -117,8 +132,7 @@ impl Instance {
         } else if self.table == work.table {
             return Ok(Ok(()));
         }
-        let changed = (0..self.table.len()).filter(|&it| self.table[it] != work.table[it]);
-        let changed: smallvec::SmallVec<[usize; 8]> = changed.collect();
+        let changed: smallvec::SmallVec<[usize; 8]> = changed(&self.table, work).collect();
         self.stale.extend(changed.iter().flat_map(|&entry| sites.users(entry)));
         self.stale.sort_unstable();
         self.stale.dedup();
@@ -186,7 +200,19 @@ impl Instance {
                 }
                 Ok(())
             }
-            (Node::Nothing | Node::Child(_), _) => Ok(()),
+            (Node::Updatable(nodes), Command::Indirect(it)) => {
+                let mut set = nodes.update_setter(updater(nodes.setter), it, work.table, lowering);
+                if let Some(instance) = &mut self.self_updating
+                    && has_moved(it, &self.table, work)
+                {
+                    instance.needs_upload = true;
+                    set = set.and(
+                        updater(nodes.node).set_kernel(&lowering.kernel(command, work.table)?),
+                    );
+                }
+                set.map_err(|_| Outdated::Kernel)
+            }
+            (Node::Nothing | Node::Child(_) | Node::Updatable(_), _) => Ok(()),
         })
     }
 
@@ -194,14 +220,20 @@ impl Instance {
     ///
     /// The memory in its table stays valid until the launch has run.
     pub(super) unsafe fn launch(&mut self, stream: &Owned<CUstream>) -> Result<()> {
+        if self.self_updating.as_ref().is_some_and(|it| it.needs_upload) {
+            self.upload(stream)?;
+        }
         self.launches += 1;
         // SAFETY: the handles are live, and the caller vouches for the memory.
-        unsafe { call!(stream.context().api(), cuGraphLaunch(self.exec.raw(), stream.raw())) }
+        unsafe { call!(stream.context().api(), cuGraphLaunch(self.exec.raw(), stream.raw())) }?;
+        self.self_updating.iter().try_for_each(|it| it.note_enqueued(stream))
     }
 
     pub(super) fn upload(&mut self, stream: &Owned<CUstream>) -> Result<()> {
         // SAFETY: the handles are live, and nothing runs.
-        unsafe { call!(stream.context().api(), cuGraphUpload(self.exec.raw(), stream.raw())) }
+        unsafe { call!(stream.context().api(), cuGraphUpload(self.exec.raw(), stream.raw())) }?;
+        self.self_updating.iter_mut().for_each(|it| it.needs_upload = false);
+        Ok(())
     }
 
     /// Frees what re-pointing has left over, which can wait until the GPU has its work.
@@ -212,4 +244,14 @@ impl Instance {
             }
         }
     }
+}
+
+/// The entries in which `work` differs from `table`.
+fn changed(table: &[u64], work: &Work<'_>) -> impl Iterator<Item = usize> {
+    (0..table.len()).filter(|&entry| table[entry] != work.table[entry])
+}
+
+/// Whether `work` gives the kernel of `indirect` other arguments than `table` does.
+fn has_moved(indirect: &Indirect<'_>, table: &[u64], work: &Work<'_>) -> bool {
+    indirect.operands().iter().any(|it| table[it.entry()] != work.table[it.entry()])
 }

@@ -10,6 +10,7 @@
 //! |---|---|---|
 //! | dispatch | a kernel, disabled while its grid is empty | new parameters |
 //! | fill or copy | the driver's own kind; over a slot, a kernel of ours | new parameters |
+//! | indirect dispatch | a kernel whose grid another sets (`indirect`) | new parameters, while idle |
 //! | loop or branch | a conditional node, and kernels that decide it (`control`) | new parameters |
 //! | native operation | a child graph (`child`) if it is over a slot or in a body | another capture |
 //! | | otherwise whatever it enqueues, captured *inline* (`capture`) | nothing: another instance |
@@ -20,6 +21,7 @@ mod build;
 mod capture;
 mod child;
 mod control;
+mod indirect;
 mod instance;
 mod node;
 mod sites;
@@ -28,12 +30,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cuda_driver_sys::CUstream;
 use hal_core::backend::{Command, CommandList, Native, Work};
-use hal_core::{Result, trace};
+use hal_core::{Error, ErrorKind, Result, error, trace};
 
 use self::instance::{Instance, Outdated};
 use self::sites::Sites;
 use crate::builtins::Builtins;
-use crate::driver::Owned;
+use crate::driver::{Context, Owned};
 use crate::lower::Lowering;
 use crate::stream::LONG_TRANSFER;
 
@@ -43,6 +45,8 @@ const KEPT: usize = 8;
 /// The graphs of one command buffer.
 pub(crate) struct Graphs {
     sites: Sites,
+    /// Whether the GPU decides anything in it, which hal-core can do instead.
+    is_offer: bool,
     state: Mutex<State>,
 }
 
@@ -51,6 +55,8 @@ struct State {
     /// Each with the address of its stream, least recently used first.
     instances: Vec<(usize, Box<Instance>)>,
     style: Style,
+    /// The streams on which the driver will not have the GPU decide, and why.
+    refusals: Vec<(usize, Error)>,
 }
 
 /// The choices with which the next instance is built.
@@ -78,7 +84,7 @@ enum Children {
     /// capture](capture::Inline) that they share inline.
     #[default]
     OverSlots,
-    /// After a child could not be swapped, as when cuBLAS picks other kernels.
+    /// After a new instance's child could not be swapped, as when cuBLAS keeps changing kernels.
     None,
     /// After the inline ones had more sets of addresses than a queue keeps instances.
     All,
@@ -88,16 +94,22 @@ impl Graphs {
     /// Also loads the kernels that they will need, since that may wait for the GPU.
     pub(crate) fn new(commands: &CommandList, builtins: &Builtins) -> Result<Self> {
         let sites = Sites::of(commands);
+        let mut is_offer = false;
         for site in 0..sites.len() {
-            match sites.command(commands, site) {
-                Command::Loop(_) | Command::Branch(_) => _ = builtins.decide()?,
-                command if bound_transfer_len(&command).is_some() => {
-                    _ = builtins.copy_and_fill()?
+            let decider = match sites.command(commands, site) {
+                Command::Loop(_) | Command::Branch(_) => builtins.decide(),
+                Command::Indirect(_) => builtins.set_grid(),
+                command => {
+                    if bound_transfer_len(&command).is_some() {
+                        builtins.copy_and_fill()?;
+                    }
+                    continue;
                 }
-                _ => {}
-            }
+            };
+            decider?;
+            is_offer = true;
         }
-        Ok(Self { sites, state: Mutex::default() })
+        Ok(Self { sites, is_offer, state: Mutex::default() })
     }
 
     /// Launches `work`. The context must be current. After an error, none of it has started.
@@ -139,15 +151,35 @@ impl Graphs {
         let queue = stream.raw().addr();
         let mut instance = match self.reuse(queue, work, lowering)? {
             Some(instance) => instance,
-            None => {
-                let style = self.state().style;
-                Box::new(build::instantiate(work, style, stream.context(), lowering)?)
-            }
+            None => Box::new(self.build(queue, work, stream.context(), lowering)?),
         };
         enqueue(&mut instance)?;
         instance.tidy();
         self.state().instances.push((queue, instance));
         Ok(())
+    }
+
+    fn build(
+        &self,
+        queue: usize,
+        work: &Work<'_>,
+        context: &Context,
+        lowering: &mut Lowering,
+    ) -> Result<Instance> {
+        let state = self.state();
+        if let Some((_, refusal)) = state.refusals.iter().find(|(owner, _)| *owner == queue) {
+            return Err(refusal.clone());
+        }
+        let style = state.style;
+        drop(state);
+        build::instantiate(work, &self.sites, style, context, lowering).map_err(|error| {
+            if !(self.is_offer && is_refusal(&error)) {
+                return error;
+            }
+            let refusal = error.with_kind(ErrorKind::Unsupported);
+            self.state().refusals.push((queue, refusal.clone()));
+            refusal
+        })
     }
 
     /// One of the queue's instances, re-pointed for `work`. Without one, there is room for another.
@@ -164,14 +196,20 @@ impl Graphs {
             drop(evicted); // If it is still running, the driver frees it afterwards.
             return Ok(None);
         };
+        if instance.is_too_busy_for(work, &self.sites) {
+            state.instances.push((queue, instance));
+            return Err(error!(Unsupported, "its indirect dispatches may still be running"));
+        }
         drop(state);
         match instance.repoint(work, &self.sites, lowering)? {
             Ok(()) => return Ok(Some(instance)),
-            Err(Outdated::Child) => self.state().style.children = Children::None,
+            Err(Outdated::Child) if instance.launches() <= 1 => {
+                self.state().style.children = Children::None;
+            }
             Err(Outdated::Memory) if instance.launches() <= 1 => {
                 self.state().style.kernel_transfers = KernelTransfers::All;
             }
-            Err(Outdated::Memory | Outdated::Kernel) => {}
+            Err(_) => {}
         }
         Ok(None)
     }
@@ -209,6 +247,15 @@ impl Style {
             Children::None => false,
             Children::All => true,
         }
+    }
+}
+
+/// What a body may hold depends on the driver, which only calls the graph invalid. A native
+/// operation that finds its own arguments so is no refusal.
+fn is_refusal(error: &Error) -> bool {
+    match error.kind() {
+        ErrorKind::InvalidArgument => error.operation().is_some_and(|it| it.starts_with("cuGraph")),
+        kind => kind == ErrorKind::Unsupported,
     }
 }
 

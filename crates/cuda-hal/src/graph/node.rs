@@ -46,6 +46,11 @@ impl<'a> Place<'a> {
         self.after
     }
 
+    /// The place in the same graph that follows nothing.
+    pub(super) fn first(self) -> Self {
+        Self { after: &[], ..self }
+    }
+
     pub(super) fn add_empty(self) -> Result<CUgraphNode> {
         let Self { context, graph, after } = self;
         // SAFETY: see `new`.
@@ -74,7 +79,7 @@ impl<'a> Place<'a> {
         if api.cuGraphAddDependencies.is_none() {
             return self.add_kernel(launch);
         }
-        let node = Self { after: &[], ..self }.add_kernel(launch)?;
+        let node = self.first().add_kernel(launch)?;
         let edge = CUgraphEdgeData {
             from_port: CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8,
             type_: CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.0 as u8,

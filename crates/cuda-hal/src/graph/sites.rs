@@ -1,6 +1,10 @@
 //! One numbering of all of a list's commands, with those of a body after the command that has it.
 
+use std::sync::OnceLock;
+
 use hal_core::backend::{Command, CommandList};
+
+use super::child::Contents;
 
 pub(super) struct Sites {
     all: Vec<Site>,
@@ -9,11 +13,12 @@ pub(super) struct Sites {
 }
 
 /// Where one command is.
-#[derive(Clone, Copy)]
 struct Site {
     /// `None` in the outermost list.
     within: Option<Body>,
     index: u32,
+    /// What a native operation enqueued, if that kept it from being a child.
+    demands: OnceLock<Contents>,
 }
 
 #[derive(Clone, Copy)]
@@ -33,7 +38,7 @@ impl Sites {
     fn add(&mut self, list: &CommandList, within: Option<Body>) {
         for index in 0..list.len() {
             let site = self.all.len() as u32;
-            self.all.push(Site { within, index: index as u32 });
+            self.all.push(Site { within, index: index as u32, demands: OnceLock::new() });
             for entry in list.regions(index).iter().map(|region| region.entry()) {
                 self.users.resize_with(self.users.len().max(entry + 1), Vec::new);
                 self.users[entry].push(site);
@@ -52,6 +57,10 @@ impl Sites {
         self.users.get(entry).map_or(&[], Vec::as_slice)
     }
 
+    pub(super) fn demands(&self, site: usize) -> &OnceLock<Contents> {
+        &self.all[site].demands
+    }
+
     /// The command at `site` of `commands`, which are those that were numbered.
     pub(super) fn command<'a>(&self, commands: &'a CommandList, site: usize) -> Command<'a> {
         let (list, index) = self.locate(commands, site);
@@ -59,7 +68,7 @@ impl Sites {
     }
 
     fn locate<'a>(&self, commands: &'a CommandList, site: usize) -> (&'a CommandList, usize) {
-        let Site { within, index } = self.all[site];
+        let Site { within, index, .. } = self.all[site];
         let list = within.map_or(commands, |Body { owner, place }| {
             let (outer, owner) = self.locate(commands, owner as usize);
             &outer.bodies(owner)[usize::from(place)]

@@ -1,8 +1,12 @@
 //! The edges and updates that the driver is given.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use cuda_driver_sys::CUgraphNodeType;
 use cuda_hal::{NativeOp, RecordNative};
-use hal_core::{Buffer, CommandStats, Device, Kernel, Order, Recorder, Result, args, uses};
+use hal_core::{
+    Buffer, CommandStats, Device, ErrorKind, Kernel, Order, Recorder, Result, args, ensure, uses,
+};
 
 use super::fake::{Severity, state};
 use crate::{open, step, with_fake};
@@ -259,6 +263,7 @@ fn one_that_allocates_or_cannot_be_swapped_keeps_an_instance_for_each_table() {
         alternate(device, builds)
     });
     assert_eq!([allocating.builds, refused.builds], [2, 3]);
+    assert_eq!(allocating.captures, 3, "only the first build should try it as a child");
 }
 
 #[test]
@@ -282,4 +287,74 @@ fn a_send_makes_as_many_driver_calls_over_400_allocations_as_over_4() {
     };
     let calls: [Vec<_>; 2] = [4, 400].map(calls_for);
     assert_eq!(calls, [["cuGraphLaunch"]; 2]);
+}
+
+#[test]
+fn one_failed_swap_builds_once_and_swapping_goes_on() {
+    let stats = with_builds(idle_over_a_slot, |device, builds| {
+        builds_for_new_addresses(device, builds, 3)?;
+        state().fails_next = Some(("cuGraphExecChildGraphNodeSetParams", Severity::Once));
+        builds_for_new_addresses(device, builds, 20).map(drop)
+    });
+    assert_eq!(stats.builds, 2);
+}
+
+#[test]
+fn a_native_operation_is_refused_memory_that_is_not_backed() {
+    let (outcome, _) = with_fake(None, || {
+        let device = open("cuda", &[])?;
+        let mut rec = device.record();
+        idle_over_a_slot(&device, &mut rec)?;
+        let reserved = device.reserve(4096)?;
+        device.queue(0).submit(&rec.finish()?).bind([&reserved]).send().map(drop)
+    });
+    assert!(outcome.is_err_and(|error| error.to_string().contains("backed")));
+}
+
+#[test]
+fn a_loop_stays_on_the_gpu_beside_an_uncaptured_operation_and_after_an_error() {
+    let (outcome, _) = with_fake(None, || {
+        let device = open("cuda", &[])?;
+        let is_first = AtomicBool::new(true);
+        let flaky = NativeOp::new(move |_| {
+            ensure!(!is_first.swap(false, Relaxed), InvalidArgument, "not this time");
+            Ok(())
+        });
+        let mut rec = device.record_reusable();
+        let word = rec.scratch(4);
+        // SAFETY: they do nothing.
+        unsafe {
+            rec.native("before", &[word.write()], NativeOp::uncaptured(|_| Ok(())))?;
+            rec.repeat_while(word, 2, |body| body.native("flaky", &[], flaky))?;
+        }
+        let commands = rec.finish()?;
+        let send = || device.queue(0).submit(&commands).send()?.wait();
+        assert_eq!(send().unwrap_err().kind(), ErrorKind::InvalidArgument);
+        send().map(|()| commands.stats().host_steps)
+    });
+    assert_eq!(outcome.unwrap(), 0);
+}
+
+/// Loading would wait for whatever is running.
+#[test]
+fn nothing_is_loaded_once_a_kernel_or_a_loop_can_be_running() {
+    type Start = fn(&Device, &mut Recorder) -> Result<()>;
+    let with_kernel: Start = |device, _| step(device).map(drop);
+    let with_loop: Start = |device, rec| rec.repeat_while(&device.allocate(4)?, 1, |_| Ok(()));
+    for start in [with_kernel, with_loop, idle_over_a_slot] {
+        let (outcome, _) = with_fake(None, move || {
+            let device = open("cuda", &[])?;
+            let mut rec = device.record();
+            start(&device, &mut rec)?;
+            rec.finish()?;
+            let before = state().calls.len();
+            let mut rec = device.record_reusable();
+            let slot = rec.slot(4);
+            rec.when(slot, |then| then.fill(slot, 0u32))?;
+            let sent = device.queue(0).submit(&rec.finish()?).bind([&device.allocate(4)?]);
+            sent.timed().send()?.wait()?;
+            Result::<_>::Ok(state().calls[before..].contains(&"cuModuleLoadDataEx"))
+        });
+        assert!(!outcome.unwrap());
+    }
 }

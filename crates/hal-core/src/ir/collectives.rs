@@ -51,7 +51,7 @@ pub(crate) fn lower(list: &mut CommandList, channels: &mut Vec<Channel>) -> Resu
     Ok(())
 }
 
-pub(crate) fn add_once(channels: &mut Vec<Channel>, channel: &Channel) {
+fn add_once(channels: &mut Vec<Channel>, channel: &Channel) {
     if !channels.iter().any(|known| Arc::ptr_eq(&known.backend, &channel.backend)) {
         channels.push(channel.clone());
     }

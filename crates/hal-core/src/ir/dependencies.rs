@@ -1,7 +1,10 @@
 //! Turning program order into the fewest edges that keep its meaning.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use super::hazards::{Earlier, Hazards, Join};
-use super::{Access, CommandList, Indices, Node, Op, Region};
+use super::{Access, CommandList, Indices, Node, Op};
 
 /// What orders the commands of one command buffer. Barriers always do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,14 +63,22 @@ impl Conflicts {
         let mut ends = Vec::with_capacity(list.len());
         let mut own = Vec::new();
         let mut last_collective = None;
+        let mut last_of_operation = HashMap::new();
         for (command, node) in (0..).zip(&list.nodes) {
             if matches!(node.op, Op::Native { is_collective: true, .. }) {
                 own.extend(last_collective.replace(command));
             }
             if order == Order::Inferred {
+                // A child that runs twice repeats its operations, each of which may own memory.
+                for_each_command(list, command as usize, &mut |list, index| {
+                    if let Op::Native { native, .. } = list.op(index) {
+                        let operation = Arc::as_ptr(&list.natives[native as usize].payload).addr();
+                        own.extend(last_of_operation.insert(operation, command));
+                    }
+                });
                 for access in [Access::Read, Access::Write] {
-                    for_each_region(list, command as usize, &mut |region| {
-                        if region.access == access {
+                    for_each_command(list, command as usize, &mut |list, index| {
+                        for region in list.regions(index).iter().filter(|it| it.access == access) {
                             hazards.access(command, region, &mut own);
                         }
                     });
@@ -82,12 +93,10 @@ impl Conflicts {
     }
 }
 
-/// A loop or a branch touches all that its bodies may.
-fn for_each_region(list: &CommandList, index: usize, visit: &mut impl FnMut(&Region)) {
-    list.regions(index).iter().for_each(&mut *visit);
-    for body in list.bodies(index) {
-        (0..body.len()).for_each(|index| for_each_region(body, index, visit));
-    }
+/// Visits command `index` and all inside it, since a loop or a branch does all that its bodies may.
+fn for_each_command(list: &CommandList, index: usize, visit: &mut impl FnMut(&CommandList, usize)) {
+    visit(list, index);
+    list.bodies(index).iter().for_each(|body| body.for_each_command(visit));
 }
 
 /// Writes the linked list's nodes. A *position* is an index among those, which count the joins.

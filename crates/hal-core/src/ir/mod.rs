@@ -17,6 +17,7 @@ mod command;
 pub(crate) mod dependencies;
 pub(crate) mod graphviz;
 mod hazards;
+mod indirect;
 mod patch;
 mod region;
 
@@ -28,6 +29,7 @@ use std::sync::Arc;
 pub(crate) use self::builder::Builder;
 pub use self::command::{Argument, Branch, Command, Dispatch, Launch, Loop, Native};
 pub use self::dependencies::Order;
+pub use self::indirect::Indirect;
 pub use self::patch::Descriptor;
 pub(crate) use self::patch::{Patch, Patched, VariableGrid, specialize};
 pub(crate) use self::region::{Access, REPORTS, Word};
@@ -109,7 +111,7 @@ impl CommandList {
     }
 
     /// Whether `test` holds for this list or for a body at any depth.
-    pub(crate) fn any_list(&self, test: &mut impl FnMut(&Self) -> bool) -> bool {
+    fn any_list(&self, test: &mut impl FnMut(&Self) -> bool) -> bool {
         test(self) || self.bodies.iter().any(|body| body.any_list(test))
     }
 
@@ -141,12 +143,13 @@ impl CommandList {
         self.any_list(&mut |list| !list.natives.is_empty())
     }
 
-    pub(crate) fn has_patches(&self) -> bool {
-        self.any_list(&mut |list| !list.patches.is_empty())
+    /// Whether it has any that are not lowered yet.
+    pub(crate) fn has_collectives(&self) -> bool {
+        self.any_list(&mut |list| !list.collectives.is_empty())
     }
 
-    pub(crate) fn has_bodies(&self) -> bool {
-        !self.bodies.is_empty()
+    pub(crate) fn has_patches(&self) -> bool {
+        self.any_list(&mut |list| !list.patches.is_empty())
     }
 
     /// How deep its bodies nest.
@@ -248,7 +251,7 @@ pub(crate) struct DispatchOp {
 pub(crate) enum Grid {
     /// An axis that a [`Patch`] sets is 1 until then.
     Direct([u32; 3]),
-    /// The command's first region holds the counts. No backend sees that.
+    /// The command's first region holds the counts, and its second is for [refusing](Indirect) them.
     Indirect,
 }
 

@@ -4,40 +4,39 @@
 //! can come between two steps of one. So each borrows the block from its first step until it has
 //! issued its last, and whoever finds it gone allocates another.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use crate::sync::Mutex;
 use crate::{Buffer, Device, Result};
 
-/// Where a queue's block is while it is not lent.
+/// What the command buffers that were sent to one queue share.
 #[derive(Default)]
-struct Home(Mutex<Option<Buffer>>);
+struct Home {
+    /// The block, while it is not lent. It is never larger than the largest need.
+    idle: Option<Buffer>,
+    /// How many of them need each number of bytes.
+    needs: BTreeMap<usize, usize>,
+}
 
 /// What a queue has. It keeps no memory alive.
 #[derive(Default)]
-pub(crate) struct QueueScratch(Mutex<Weak<Home>>);
+pub(crate) struct QueueScratch(Mutex<Weak<Mutex<Home>>>);
 
-/// What a command buffer has. It keeps alive the blocks of the queues that it has been sent to.
-#[derive(Default)]
-pub(crate) struct KeptScratch(Mutex<Vec<Arc<Home>>>);
+/// What a command buffer has. It keeps a block of `len` bytes at each queue it has been sent to.
+pub(crate) struct KeptScratch {
+    len: usize,
+    homes: Mutex<Vec<Arc<Mutex<Home>>>>,
+}
 
 /// A block that one submission has borrowed, and keeps alive until it has run.
 pub(crate) struct Scratch {
     pub(crate) block: Buffer,
-    home: Arc<Home>,
+    home: Arc<Mutex<Home>>,
 }
 
 impl QueueScratch {
-    /// Lends at least `len` bytes to a submission of the command buffer that has `kept`.
-    pub(crate) fn lend(&self, device: &Device, len: usize, kept: &KeptScratch) -> Result<Scratch> {
-        let home = self.home();
-        kept.add(&home);
-        let idle = home.0.lock().take().filter(|block| block.len() >= len);
-        let block = idle.map_or_else(|| device.allocate(len), Ok);
-        Ok(Scratch { block: block.map_err(|error| error.context("scratch memory"))?, home })
-    }
-
-    fn home(&self) -> Arc<Home> {
+    fn home(&self) -> Arc<Mutex<Home>> {
         let mut weak = self.0.lock();
         let home = weak.upgrade().unwrap_or_default();
         *weak = Arc::downgrade(&home);
@@ -46,20 +45,56 @@ impl QueueScratch {
 }
 
 impl KeptScratch {
-    fn add(&self, home: &Arc<Home>) {
-        let mut homes = self.0.lock();
-        if !homes.iter().any(|known| Arc::ptr_eq(known, home)) {
+    pub(crate) fn new(len: usize) -> Self {
+        Self { len, homes: Mutex::default() }
+    }
+
+    /// Borrows the block of `queue` for one submission, if the command buffer needs any.
+    pub(crate) fn borrow(&self, device: &Device, queue: &QueueScratch) -> Result<Option<Scratch>> {
+        if self.len == 0 {
+            return Ok(None);
+        }
+        let home = queue.home();
+        let mut homes = self.homes.lock();
+        if !homes.iter().any(|known| Arc::ptr_eq(known, &home)) {
+            *home.lock().needs.entry(self.len).or_default() += 1;
             homes.push(home.clone());
         }
+        drop(homes);
+        let idle = home.lock().idle.take();
+        let idle = idle.filter(|block| block.len() >= self.len);
+        let block = idle.map_or_else(|| device.allocate(self.len), Ok);
+        Ok(Some(Scratch { block: block.map_err(|error| error.context("scratch memory"))?, home }))
+    }
+}
+
+impl Drop for KeptScratch {
+    fn drop(&mut self) {
+        for home in self.homes.lock().iter() {
+            let mut home = home.lock();
+            let others = home.needs.remove(&self.len).map_or(0, |count| count - 1);
+            if others > 0 {
+                home.needs.insert(self.len, others);
+            }
+            let needed = home.largest_need();
+            home.idle.take_if(|block| block.len() > needed);
+        }
+    }
+}
+
+impl Home {
+    fn largest_need(&self) -> usize {
+        self.needs.last_key_value().map_or(0, |(&len, _)| len)
     }
 }
 
 impl Scratch {
     /// Lets whatever the queue issues next use the block.
     pub(crate) fn give_back(&self) {
-        let mut idle = self.home.0.lock();
-        if idle.as_ref().is_none_or(|other| other.len() < self.block.len()) {
-            *idle = Some(self.block.clone());
+        let mut home = self.home.lock();
+        let len = self.block.len();
+        if len <= home.largest_need() && home.idle.as_ref().is_none_or(|other| other.len() < len) {
+            home.idle = Some(self.block.clone());
         }
     }
 }

@@ -1,6 +1,5 @@
 //! One submission of a command buffer: its table, and its way through the [`Step`]s.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use smallvec::SmallVec;
@@ -8,7 +7,7 @@ use smallvec::SmallVec;
 use crate::backend::Work;
 use crate::ir::Word;
 use crate::memory::{Scratch, claim_all};
-use crate::record::{Assignment, REPORT, Segment, Source, Step, Values};
+use crate::record::{Assignment, Offer, REFUSAL, REPORT, Segment, Source, Step, Values};
 use crate::schedule::{Action, Admission, HEAVY, Issued, Need, Turn};
 use crate::trace::Zones;
 use crate::{Buffer, CommandBuffer, ErrorKind, MemoryKind, Result, Timepoint};
@@ -87,13 +86,12 @@ impl Execute {
                 Zones::clear(&mut reports.map()?);
                 self.issued = Some(Instant::now());
             }
+            if recorded.may_report_refusal {
+                reports.map::<u8>()?[REFUSAL.range()].fill(0);
+            }
             self.reports = Some(reports);
         }
-        let len = recorded.table.scratch_len();
-        if len > 0 {
-            let lender = device.queues().scratch(self.queue);
-            self.scratch = Some(lender.lend(device, len, &recorded.scratch)?);
-        }
+        self.scratch = recorded.scratch.borrow(device, device.queues().scratch(self.queue))?;
         Ok(())
     }
 
@@ -107,17 +105,9 @@ impl Execute {
                     return Ok(segment.need());
                 }
                 Step::Offer(offer) => {
-                    if offer.is_refused.load(Relaxed) {
-                        continue;
-                    }
-                    match self.send(&offer.segment, [0; 3], turn) {
-                        Err(error) if error.kind() == ErrorKind::Unsupported => {
-                            offer.is_refused.store(true, Relaxed);
-                        }
-                        sent => {
-                            self.next_step = offer.end;
-                            return sent.map(|_| offer.segment.need());
-                        }
+                    if self.offer(offer, turn)? {
+                        self.next_step = offer.end;
+                        return Ok(offer.segment.need());
                     }
                 }
                 Step::Indirect(segment) => {
@@ -160,20 +150,20 @@ impl Execute {
                 Step::Run(segment) if segment.prepared.is_some() => {
                     self.send(segment, [0; 3], turn)?;
                 }
-                Step::Offer(offer) if !offer.is_refused.load(Relaxed) => {
-                    match self.send(&offer.segment, [0; 3], turn) {
-                        Ok(_) => self.next_step = offer.end,
-                        Err(error) if error.kind() == ErrorKind::Unsupported => {
-                            offer.is_refused.store(true, Relaxed);
-                        }
-                        Err(error) => return Err(error),
-                    }
-                }
+                Step::Offer(offer) if self.offer(offer, turn)? => self.next_step = offer.end,
                 _ => {}
             }
         }
         // SAFETY: there is no work.
         unsafe { turn.execute(None) }
+    }
+
+    /// Whether the stream has taken it.
+    fn offer(&self, offer: &Offer, turn: &mut Turn<'_>) -> Result<bool> {
+        match self.send(&offer.segment, [0; 3], turn) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => Ok(false),
+            sent => sent.map(|_| true),
+        }
     }
 
     /// Gives the stream one of the command buffer's segments, with `counts` for an indirect grid.
@@ -185,14 +175,15 @@ impl Execute {
         turn: &mut Turn<'_>,
     ) -> Result<Option<Segment>> {
         let recorded = &*self.commands.0;
-        let table = self.table(segment);
-        let specialize = || segment.specialize(&recorded.device, &table, counts);
+        let mut own_table = SmallVec::new();
+        let table = self.table(segment, &mut own_table);
+        let specialize = || segment.specialize(&recorded.device, table, counts);
         let special = segment.prepared.is_none().then(specialize).transpose()?;
         let Segment { list, prepared, .. } = special.as_ref().unwrap_or(segment);
         let work = Work {
             commands: list,
             prepared: prepared.as_deref().expect("a specialized segment is prepared"),
-            table: &table,
+            table,
             serial: self.serial,
             counters: &recorded.counters,
         };
@@ -214,20 +205,24 @@ impl Execute {
         Ok(bytemuck::pod_read_unaligned(&reports.map()?[REPORT.range()]))
     }
 
-    fn table(&self, segment: &Segment) -> SmallVec<[u64; 64]> {
+    /// The table of `segment`, which is made in `own` unless it is that of the first submission.
+    fn table<'a>(&'a self, segment: &Segment, own: &'a mut SmallVec<[u64; 32]>) -> &'a [u64] {
         let recorded = &*self.commands.0;
         let all = || (0..recorded.table.entries.len()).map(|entry| self.word(entry).0);
         match &segment.entries {
-            Some(some) => some.iter().map(|&entry| self.word(entry as usize).0).collect(),
-            None if !segment.list.is_reusable() => all().collect(),
+            Some(some) => own.extend(some.iter().map(|&entry| self.word(entry as usize).0)),
+            None if !segment.list.is_reusable() => own.extend(all()),
             None => {
                 // An allocation never moves once work on it has been issued.
                 let first = recorded.first_table.get_or_init(|| all().collect());
-                let mut table = SmallVec::from_slice(first);
-                recorded.table.varying().for_each(|entry| table[entry] = self.word(entry).0);
-                table
+                if recorded.table.varying().all(|entry| first[entry] == self.word(entry).0) {
+                    return first;
+                }
+                own.extend_from_slice(first);
+                recorded.table.varying().for_each(|entry| own[entry] = self.word(entry).0);
             }
         }
+        own
     }
 
     /// What this submission's table holds at `entry`.
@@ -304,6 +299,9 @@ impl Action for Execute {
         let recorded = &*self.commands.0;
         let begun = &recorded.channels[..self.channels_begun];
         begun.iter().map(|channel| channel.backend.end()).fold(outcome, Result::and)?;
+        if let Some(reports) = self.reports.as_ref().filter(|_| recorded.may_report_refusal) {
+            recorded.list.check_refusal(&reports.map()?[REFUSAL.range()])?;
+        }
         if let (Some(zones), Some(issued), Some(reports)) =
             (&recorded.zones, self.issued, &self.reports)
         {

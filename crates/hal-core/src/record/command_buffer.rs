@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use super::steps::{self, REPORT, Steps};
+use super::steps::{self, REFUSAL, Steps};
 use super::table::{Source, Table};
 use super::{Assignment, CommandStats, Counters, Recorder, Values};
 use crate::ir::graphviz::Graphviz;
@@ -44,7 +44,9 @@ pub struct CommandBuffer(pub(crate) Arc<Slow<Recorded>>);
 pub(crate) struct Recorded {
     pub(crate) steps: Steps,
     /// The commands with their edges, but with no timestamps and in one piece.
-    pub(super) list: Arc<CommandList>,
+    pub(crate) list: Arc<CommandList>,
+    /// The commands as they were recorded, if they have collectives. A parent gathers those anew.
+    unlowered: Option<Box<CommandList>>,
     pub(crate) table: Table,
     variable_grids: Vec<VariableGrid>,
     /// The claims on the allocations that a reusable command buffer names directly.
@@ -55,6 +57,8 @@ pub(crate) struct Recorded {
     pub(crate) scratch: KeptScratch,
     /// The bytes of pinned memory that each submission needs for its reports.
     pub(crate) reports_len: usize,
+    /// Whether the device may find wrong counts by itself, and say so there.
+    pub(crate) may_report_refusal: bool,
     pub(crate) zones: Option<Zones>,
     pub(crate) counters: Counters,
     /// These two include the bodies.
@@ -69,32 +73,36 @@ impl CommandBuffer {
     pub(super) fn new(recorder: Recorder) -> Result<Self> {
         recorder.check_complete()?;
         let order = recorder.order();
-        let Recorder { device, list, table, updates, mut channels, .. } = recorder;
+        let Recorder { device, list, table, updates, .. } = recorder;
         let mut list = list.finish();
+        let unlowered = list.has_collectives().then(|| Box::new(list.clone()));
+        let mut channels = Vec::new();
         ir::collectives::lower(&mut list, &mut channels)?;
         ir::dependencies::link(&mut list, order);
         let list = Arc::new(list);
 
-        let (zones, timed) = Zones::instrument(&list, REPORT.len).unzip();
+        let (zones, timed) = Zones::instrument(&list, REFUSAL.range().end).unzip();
         let steps = steps::cut(&device, &timed.map_or_else(|| list.clone(), Arc::new))?;
         let reports_len = match &zones {
             Some(zones) => zones.reports_len(),
-            None if steps.len() > 1 => REPORT.len,
+            None if steps.len() > 1 => REFUSAL.range().end,
             None => 0,
         };
         let recorded = Recorded {
+            may_report_refusal: steps.len() > 1 && device.info().features.indirect_dispatch,
             steps,
             variable_grids: table.variable_grids(&list)?,
             standing: list.is_reusable().then(|| standing(&table)),
             first_table: OnceLock::new(),
             updates: (!updates.is_empty()).then(|| pin(&device, &updates)).transpose()?,
-            scratch: KeptScratch::default(),
+            scratch: KeptScratch::new(table.scratch_len()),
             reports_len,
             zones,
             counters: Counters::default(),
             command_count: list.command_count(),
             has_natives: list.has_natives(),
             list,
+            unlowered,
             table,
             order,
             channels,
@@ -150,11 +158,16 @@ fn pin(device: &Device, bytes: &[u8]) -> Result<Buffer> {
 }
 
 impl Recorded {
-    /// A reusable one may hold graphs, as may one with bodies, and a native operation holds the
+    /// A reusable one may hold graphs, as may one with steps, and a native operation holds the
     /// user's code.
     fn is_slow_to_drop(&self) -> bool {
         let is_large = self.command_count + self.table.entries.len() > QUICK_TO_DROP;
-        is_large || self.list.is_reusable() || self.list.has_bodies() || self.has_natives
+        is_large || self.list.is_reusable() || self.steps.len() > 1 || self.has_natives
+    }
+
+    /// The commands for a parent to copy.
+    pub(super) fn as_child(&self) -> &CommandList {
+        self.unlowered.as_deref().unwrap_or(&self.list)
     }
 
     /// Validates a binding table, and says whether its aliasing makes the inferred edges too few.

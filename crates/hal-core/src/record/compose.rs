@@ -7,7 +7,7 @@ use super::arg::ArgKind;
 use super::table::{Entry, Source, Table};
 use super::variable::{Declared, VariableId};
 use super::{Arg, CommandBuffer, Operand, Recorded, Recorder, Slot};
-use crate::ir::{self, Access, CommandList, Region, Word};
+use crate::ir::{Access, Region, Word};
 use crate::memory::overlap;
 use crate::{Buffer, Result, ensure, error};
 
@@ -15,6 +15,7 @@ use crate::{Buffer, Result, ensure, error};
 enum Substitute<'a> {
     /// No command names bytes of the entry.
     Unused,
+    Reports,
     Own(Buffer),
     Given(Operand<'a>),
     /// The scratch memory for children, from this byte on.
@@ -32,7 +33,8 @@ impl Recorder {
     /// The order of all the parent's commands is then inferred, whatever the
     /// [`Order`](crate::Order) of either. The child stays usable, and need not outlive this call.
     /// All of a parent's children share one piece of its
-    /// [scratch](Self::scratch) memory, and so those that use theirs take turns.
+    /// [scratch](Self::scratch) memory, and so those that use theirs take turns. So do the copies of a
+    /// native operation, when one child runs twice.
     ///
     /// # Errors
     ///
@@ -75,21 +77,20 @@ impl Recorder {
         let child: &Recorded = &child.0;
         self.record("run", |rec| {
             rec.device.check_owns("the command buffer", &child.device)?;
-            rec.check_depth(child.list.depth())?;
-            rec.list.check_room_for(&child.list)?;
+            rec.check_depth(child.as_child().depth())?;
+            rec.list.check_room_for(child.as_child())?;
             let substitutes = rec.substitutes(child, args)?;
             check_copies(child, &substitutes)?;
 
             let entries = substitutes.iter().zip(&child.table.entries);
             let starts: Vec<_> = entries.map(|(it, entry)| rec.adopt(it, entry, child)).collect();
-            let mut list = CommandList::clone(&child.list);
+            let mut list = child.as_child().clone();
             list.map_regions(&mut |region| {
                 let start = starts[region.entry()];
                 let offset = start.offset + region.offset;
                 Region { entry: start.entry, is_bound: start.is_bound, offset, ..region }
             });
             rec.list.inline(&list);
-            child.channels.iter().for_each(|it| ir::collectives::add_once(&mut rec.channels, it));
             rec.has_children = true;
             Ok(())
         })
@@ -119,7 +120,7 @@ impl Recorder {
                 Source::Updates => {
                     return Ok(child.updates.clone().map_or(Substitute::Unused, Substitute::Own));
                 }
-                Source::Reports => return Ok(Substitute::Unused),
+                Source::Reports => return Ok(Substitute::Reports),
                 Source::Allocation(it) => return Ok(Substitute::Own(Buffer::new(it.clone()))),
                 Source::OwnScratch => return Ok(Substitute::Scratch(0)),
                 Source::ChildScratch => {
@@ -166,6 +167,7 @@ impl Recorder {
         let table = &mut self.table;
         match *substitute {
             Substitute::Unused => Region::update(0, 0),
+            Substitute::Reports => Region::report(0, 0),
             Substitute::Own(ref buffer) => table.adopt(&buffer.write(), entry),
             Substitute::Given(operand) => table.adopt(&operand, entry),
             Substitute::Scratch(start) => {
@@ -173,7 +175,7 @@ impl Recorder {
                 table.adopt(&Slot { start, ..all }.write(), entry)
             }
             Substitute::Variable { ours, theirs } => {
-                table.variables[ours.index].narrow_to(theirs);
+                table.narrow(ours, theirs);
                 table.variable_region(ours)
             }
             Substitute::Constant(value) => table.constant(value),

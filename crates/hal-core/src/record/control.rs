@@ -56,7 +56,7 @@ impl Recorder {
         self.record("repeat_while", |rec| {
             rec.check_condition(&condition)?;
             rec.table.check_count(&max_turns)?;
-            let body = rec.body(body)?;
+            let body = rec.undoing_on_error(|rec| rec.body(body))?;
 
             rec.push_condition(condition);
             let counter = rec.table.scratch(WORD).write();
@@ -95,8 +95,8 @@ impl Recorder {
         let condition = condition.into();
         self.record("branch", |rec| {
             rec.check_condition(&condition)?;
-            let then = rec.body(then)?;
-            let otherwise = rec.body(otherwise)?;
+            let [then, otherwise] =
+                rec.undoing_on_error(|rec| Ok([rec.body(then)?, rec.body(otherwise)?]))?;
             if !(then.is_empty() && otherwise.is_empty()) {
                 rec.push_condition(condition);
                 rec.list.branch(then, otherwise);
@@ -138,6 +138,22 @@ impl Recorder {
             "loops and branches nest at most {MAX_DEPTH} deep"
         );
         Ok(())
+    }
+
+    /// If `record` fails, forgets what the commands of its bodies have asked of the table.
+    fn undoing_on_error<T>(&mut self, record: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let table = self.table.id;
+        let had_children = self.has_children;
+        let kept = self.table.changes.get_or_insert_default().len();
+        let recorded = record(self);
+        if recorded.is_err() && self.table.id == table {
+            self.table.undo(kept);
+            self.has_children = had_children;
+        }
+        if self.enclosing.is_empty() {
+            self.table.changes = None;
+        }
+        recorded
     }
 
     /// The commands that `record` records.

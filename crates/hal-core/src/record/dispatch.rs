@@ -1,7 +1,7 @@
 //! Recording dispatches, with their arguments checked against the kernel's parameters.
 
 use super::arg::{ArgKind, Field};
-use super::steps::REPORT;
+use super::steps::{REFUSAL, REPORT};
 use super::{Arg, AsGrid, Count, Operand, Recorder, Struct};
 use crate::ir::{Access, Grid, Patched, Region};
 use crate::{Kernel, Param, Result, ensure, error};
@@ -45,6 +45,9 @@ impl Recorder {
     /// - It writes none that is declared [`read`](crate::Buffer::read).
     /// - Under [`Order::Explicit`](crate::Order::Explicit), no command between the same two barriers
     ///   races with it.
+    /// - It touches only the backed bytes of a [growable](crate::Device::reserve) buffer.
+    /// - If a parent [runs](Self::run) this command buffer twice, any globals that it writes are
+    ///   declared with `uses`.
     /// - No work on another queue races with it, nor does this command buffer when it is sent to two.
     ///
     /// Sending is safe, so it is this caller who answers for that last point, however the command
@@ -84,6 +87,10 @@ impl Recorder {
     /// The counts pass through the host, which does not hold up the submitter but leaves the queue
     /// idle for a moment. Counts that `dispatch` would refuse fail the submission at that point.
     ///
+    /// With [`indirect_dispatch`](crate::Features::indirect_dispatch) the device may take them by
+    /// itself. It then skips a dispatch whose counts are refused, and the submission fails once its
+    /// other commands have run.
+    ///
     /// # Errors
     ///
     /// Those of `dispatch`, and `OutOfRange` or `InvalidArgument` unless `counts` has three aligned
@@ -109,6 +116,8 @@ impl Recorder {
             rec.check_dispatch(kernel, None, args)?;
 
             rec.list.operand(Region { len: wanted, ..rec.table.region(&counts, 4) });
+            // Declared as read, so that sharing it orders nothing.
+            rec.list.operand(Region { access: Access::Read, ..REFUSAL });
             rec.push_dispatch(kernel, Grid::Indirect, args);
             Ok(())
         })

@@ -7,7 +7,7 @@ use super::table::Table;
 use super::{CommandBuffer, Operand, Slot};
 use crate::ir::{Access, Builder, Order, Region};
 use crate::trace::{self, Activity};
-use crate::{Channel, Device, Error, Pod, Result, ensure};
+use crate::{Device, Error, Pod, Result, ensure};
 
 /// Records commands into a [`CommandBuffer`], from [`Device::record`] or
 /// [`Device::record_reusable`].
@@ -38,9 +38,7 @@ pub struct Recorder {
     order: Order,
     /// The data of every update, which [`finish`](Self::finish) moves to pinned memory.
     pub(super) updates: Vec<u8>,
-    /// Those of the command buffers that it runs.
-    pub(super) channels: Vec<Channel>,
-    /// Whether it runs any.
+    /// Whether it runs other command buffers.
     pub(super) has_children: bool,
     _span: Option<trace::Span>,
 }
@@ -54,7 +52,6 @@ impl Recorder {
             table: Table::new(),
             order: Order::default(),
             updates: Vec::new(),
-            channels: Vec::new(),
             has_children: false,
             _span: trace::span(Activity::Record),
         }
@@ -281,7 +278,7 @@ pub unsafe fn record_native(
     recorder.record("native", |rec| {
         rec.check_operands(operands).map_err(|error| error.context(format_args!("{name:?}")))?;
         for operand in operands {
-            rec.list.operand(rec.table.kernel_region(operand, 1));
+            rec.list.operand(rec.table.region(operand, 1));
         }
         rec.list.native(name, payload.into());
         Ok(())

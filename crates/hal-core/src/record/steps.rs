@@ -20,15 +20,17 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use smallvec::SmallVec;
 
-use crate::ir::{self, Builder, CommandList, DispatchOp, Grid, Op, Region};
-use crate::{Device, ErrorKind, Result};
+use crate::ir::{self, Builder, CommandList, DispatchOp, Grid, Launch, Op, Region};
+use crate::{Device, ErrorKind, Features, Result};
 
 /// Where counts or a condition are copied to. Each report is read before the next is written.
 pub(crate) const REPORT: Region = Region::report(0, size_of::<[u32; 3]>());
+
+/// Where a device that takes counts by itself [reports](ir::Indirect::refusal) wrong ones.
+pub(crate) const REFUSAL: Region = Region::report(16, 24);
 
 /// Targets of jumps are indices of steps.
 pub(crate) enum Step {
@@ -49,11 +51,10 @@ pub(crate) enum Step {
     Jump(usize),
 }
 
-/// Runs a segment that has loops or branches, and jumps to `end`. If the backend refuses it, the
-/// steps before `end` do the same through the host.
+/// Runs a segment in which the device is to decide something, and jumps to `end`. If the backend
+/// refuses it, the steps before `end` do the same through the host.
 pub(crate) struct Offer {
     pub(crate) segment: Segment,
-    pub(crate) is_refused: AtomicBool,
     pub(crate) end: usize,
 }
 
@@ -72,19 +73,27 @@ pub(crate) type Steps = SmallVec<[Step; 1]>;
 
 /// The steps that run `list`.
 pub(super) fn cut(device: &Device, list: &Arc<CommandList>) -> Result<Steps> {
-    let features = device.info().features;
-    let decider =
-        if features.control_flow && features.variables { Decider::Device } else { Decider::Host };
     let mut cutter = Cutter { device, whole: list, steps: Steps::new() };
-    cutter.cut(Stretch::all_of(list, None), decider)?;
+    cutter.cut(Stretch::all_of(list, None), Decider::of(device.info().features))?;
     Ok(cutter.steps)
 }
 
-/// Who is to decide loops and branches, where both could.
-#[derive(Clone, Copy, PartialEq)]
-enum Decider {
-    Device,
-    Host,
+/// What the device is to decide by itself. The host does the rest.
+#[derive(Clone, Copy)]
+struct Decider {
+    takes_bodies: bool,
+    takes_counts: bool,
+}
+
+impl Decider {
+    const HOST: Self = Self { takes_bodies: false, takes_counts: false };
+
+    fn of(features: Features) -> Self {
+        Self {
+            takes_bodies: features.variables && features.control_flow,
+            takes_counts: features.variables && features.indirect_dispatch,
+        }
+    }
 }
 
 /// Some neighbouring commands of a list, and what to report after them.
@@ -156,26 +165,48 @@ impl Cutter<'_> {
             return Ok(());
         }
         let mut segment = self.unprepared(&stretch);
-        if !segment.list.has_bodies() {
+        if !(0..segment.list.len()).any(|index| needs_host(&segment.list, index, Decider::HOST)) {
             if self.device.info().features.variables || !segment.list.has_patches() {
                 segment.prepare(self.device)?;
             }
             self.steps.push(Step::Run(segment));
             return Ok(());
         }
-        match segment.prepare(self.device) {
-            Err(error) if error.kind() == ErrorKind::Unsupported => {
-                self.cut(stretch, Decider::Host)
-            }
-            Err(error) => Err(error),
-            Ok(()) => {
-                let offer = self.reserve();
-                self.cut(stretch, Decider::Host)?;
-                let end = self.steps.len();
-                self.steps[offer] = Step::Offer(Offer { segment, is_refused: false.into(), end });
-                Ok(())
+        match self.accepted(segment)? {
+            Some(segment) => self.offer(segment, stretch),
+            None => self.offer_each(stretch),
+        }
+    }
+
+    /// Offers each loop or branch alone, since what the backend refused may lie outside it.
+    fn offer_each(&mut self, stretch: Stretch<'_>) -> Result<()> {
+        let Stretch { list, ref range, .. } = stretch;
+        let mut start = range.start;
+        for index in range.clone().filter(|&index| needs_host(list, index, Decider::HOST)) {
+            let alone = Stretch { list, range: index..index + 1, report: None };
+            if let Some(segment) = self.accepted(self.unprepared(&alone))? {
+                self.cut(Stretch { list, range: start..index, report: None }, Decider::HOST)?;
+                self.offer(segment, alone)?;
+                start = index + 1;
             }
         }
+        self.cut(Stretch { range: start..range.end, ..stretch }, Decider::HOST)
+    }
+
+    /// `segment` prepared, unless the backend refuses it.
+    fn accepted(&self, mut segment: Segment) -> Result<Option<Segment>> {
+        match segment.prepare(self.device) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
+            prepared => prepared.map(|()| Some(segment)),
+        }
+    }
+
+    /// Adds the offer of `segment`, and then the steps that do the same `stretch` through the host.
+    fn offer(&mut self, segment: Segment, stretch: Stretch<'_>) -> Result<()> {
+        let offer = self.reserve();
+        self.cut(stretch, Decider::HOST)?;
+        self.steps[offer] = Step::Offer(Offer { segment, end: self.steps.len() });
+        Ok(())
     }
 
     fn unprepared(&self, stretch: &Stretch<'_>) -> Segment {
@@ -198,18 +229,25 @@ impl Cutter<'_> {
     }
 }
 
-/// A collective's library may need the host while it runs, which a device's loop cannot give it.
 fn needs_host(list: &CommandList, index: usize, decider: Decider) -> bool {
-    let is_indirect = |op| matches!(op, Op::Dispatch(DispatchOp { grid: Grid::Indirect, .. }));
-    let is_collective = |op| matches!(op, Op::Native { is_collective: true, .. });
-    let mut has_either = |list: &CommandList| {
-        (0..list.len()).map(|index| list.op(index)).any(|op| is_indirect(op) || is_collective(op))
+    // A collective's library may need the host while it runs, which a device's loop cannot give it.
+    let stops_device = |body: &CommandList| {
+        (0..body.len()).any(|index| {
+            matches!(body.op(index), Op::Native { is_collective: true, .. })
+                || needs_host(body, index, decider)
+        })
     };
-    is_indirect(list.op(index))
-        || list
-            .bodies(index)
-            .iter()
-            .any(|it| decider == Decider::Host || it.any_list(&mut has_either))
+    match list.op(index) {
+        Op::Dispatch(DispatchOp { grid: Grid::Indirect, kernel, .. }) => {
+            // These have rules for their grids that the device does not check.
+            let Launch { cluster_size, cooperative, .. } = list.kernel(kernel).launch;
+            !decider.takes_counts || cluster_size.is_some() || cooperative
+        }
+        Op::Loop { .. } | Op::Branch { .. } => {
+            !decider.takes_bodies || list.bodies(index).iter().any(stops_device)
+        }
+        _ => false,
+    }
 }
 
 impl<'a> Stretch<'a> {

@@ -1,7 +1,7 @@
 //! All that a command buffer's commands refer to: one entry per allocation, slot or variable.
 
 use std::collections::HashMap;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -21,6 +21,15 @@ pub(crate) struct Table {
     child_scratch: ScratchPart,
     /// The entries past the first [`SCANNED`], by the address of their allocation.
     by_allocation: HashMap<usize, u32>,
+    /// What to [undo](Self::undo) should a body fail, oldest first. It is kept while any is open.
+    pub(super) changes: Option<Vec<Change>>,
+}
+
+/// What was so before one change.
+pub(super) enum Change {
+    Added(u32),
+    Used { entry: u32, touched: Range<usize>, access: Access, backed_to: usize, alignment: u32 },
+    Narrowed { variable: usize, range: RangeInclusive<u32> },
 }
 
 /// A slot that each submission binds.
@@ -78,6 +87,7 @@ impl Table {
             own_scratch: ScratchPart::default(),
             child_scratch: ScratchPart::default(),
             by_allocation: HashMap::new(),
+            changes: None,
         }
     }
 
@@ -193,6 +203,7 @@ impl Table {
         region
     }
 
+    /// Finds an operand whose entry is about to be widened.
     fn locate(&mut self, operand: &Operand<'_>) -> Region {
         let entry = match operand.target {
             Target::Slot(slot) => slot.entry,
@@ -200,7 +211,18 @@ impl Table {
                 self.find(allocation).unwrap_or_else(|| self.insert(allocation))
             }
         };
-        let is_bound = matches!(self.entries[entry as usize].source, Source::Slot(_));
+        let Entry { ref source, ref touched, access, backed_to, alignment } =
+            self.entries[entry as usize];
+        let is_bound = matches!(source, Source::Slot(_));
+        if let Some(changes) = &mut self.changes {
+            changes.push(Change::Used {
+                entry,
+                touched: touched.clone(),
+                access,
+                backed_to,
+                alignment,
+            });
+        }
         let range = operand.range();
         Region { entry, access: operand.access, offset: range.start, len: range.len(), is_bound }
     }
@@ -220,7 +242,32 @@ impl Table {
             self.by_allocation.insert(Arc::as_ptr(allocation).addr(), index as u32);
         }
         self.entries.push(Entry::new(Source::Allocation(allocation.clone())));
+        self.changes.iter_mut().for_each(|changes| changes.push(Change::Added(index as u32)));
         index as u32
+    }
+
+    /// Undoes all changes but the first `kept`.
+    pub(super) fn undo(&mut self, kept: usize) {
+        for change in self.changes.iter_mut().flat_map(|changes| changes.drain(kept..).rev()) {
+            match change {
+                Change::Added(entry) => {
+                    let unused = Source::Constant(Word(0));
+                    let source =
+                        std::mem::replace(&mut self.entries[entry as usize].source, unused);
+                    if let Source::Allocation(allocation) = source {
+                        self.by_allocation.remove(&Arc::as_ptr(&allocation).addr());
+                    }
+                }
+                Change::Used { entry, touched, access, backed_to, alignment } => {
+                    let entry = &mut self.entries[entry as usize];
+                    entry.touched = touched;
+                    entry.access = access;
+                    entry.backed_to = backed_to;
+                    entry.alignment = alignment;
+                }
+                Change::Narrowed { variable, range } => self.variables[variable].range = range,
+            }
+        }
     }
 
     /// Checks one submission's buffers against the slots.

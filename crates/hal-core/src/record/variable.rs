@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use smallvec::SmallVec;
 
 use super::Recorder;
-use super::table::{Source, Table};
+use super::table::{Change, Source, Table};
 use crate::ir::{CommandList, Region, VariableGrid, Word};
 use crate::{Dimensions, Pod, Result, ensure, error};
 
@@ -107,9 +107,20 @@ impl From<Variable<u32>> for Count {
 #[diagnostic::on_unimplemented(
     note = "give a `u32`, a `[u32; 2]` or a `[u32; 3]`; or with variables, a tuple"
 )]
-pub trait AsGrid {
+pub trait AsGrid: private::Sealed {
     /// The workgroups along all three axes.
     fn counts(self) -> [Count; 3];
+}
+
+mod private {
+    use super::{Count, Dimensions, Variable};
+
+    pub trait Sealed {}
+    impl<T: Dimensions> Sealed for T {}
+    impl Sealed for Count {}
+    impl Sealed for Variable<u32> {}
+    impl<X, Y> Sealed for (X, Y) {}
+    impl<X, Y, Z> Sealed for (X, Y, Z) {}
 }
 
 impl<T: Dimensions> AsGrid for T {
@@ -165,7 +176,7 @@ const ANY: RangeInclusive<u32> = 0..=u32::MAX;
 pub(super) struct Declared {
     pub(super) entry: u32,
     pub(super) size: usize,
-    range: RangeInclusive<u32>,
+    pub(super) range: RangeInclusive<u32>,
 }
 
 impl Declared {
@@ -174,13 +185,6 @@ impl Declared {
         let range = &self.range;
         ensure!(range.contains(&count), OutOfRange, "{count} is not within {range:?}");
         Ok(())
-    }
-
-    /// Admits no more than `other` does.
-    pub(super) fn narrow_to(&mut self, other: &Self) {
-        let start = self.range.start().max(other.range.start());
-        let end = self.range.end().min(other.range.end());
-        self.range = *start..=*end;
     }
 }
 
@@ -209,6 +213,17 @@ impl Table {
             "the variable is another recorder's"
         );
         Ok(())
+    }
+
+    /// Has `variable` admit no more than `other` does.
+    pub(super) fn narrow(&mut self, variable: VariableId, other: &Declared) {
+        let ours = &mut self.variables[variable.index].range;
+        let start = *ours.start().max(other.range.start());
+        let end = *ours.end().min(other.range.end());
+        let range = std::mem::replace(ours, start..=end);
+        if let Some(changes) = &mut self.changes {
+            changes.push(Change::Narrowed { variable: variable.index, range });
+        }
     }
 
     pub(super) fn variable_region(&self, variable: VariableId) -> Region {

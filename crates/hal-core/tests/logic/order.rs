@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use hal_core::Order;
+use hal_core::{Collective, Order, Result, args};
 
 use crate::support::program::{self, Step, Use, actual, required};
 use crate::support::spy::{Prepared, Spy};
@@ -158,4 +158,39 @@ fn layers_in_which_all_read_all_stay_parallel_and_take_a_few_edges() {
     for (b, a) in (0..kernels.len()).flat_map(|b| (0..b).map(move |a| (b, a))) {
         assert_eq!(follows[kernels[b]][kernels[a]], a / WIDTH < b / WIDTH, "{a} and {b}");
     }
+}
+
+#[test]
+fn the_copies_of_one_native_operation_take_turns() -> Result<()> {
+    let (device, spy) = Spy::open("");
+    let mut rec = device.record();
+    for _ in 0..2 {
+        let slot = rec.slot(4);
+        program::touch(&mut rec, &[slot.write()]);
+    }
+    let child = rec.finish()?;
+    let mut rec = device.record();
+    for _ in 0..2 {
+        rec.run_with(&child, args![device.allocate(4)?, device.allocate(4)?])?;
+    }
+    rec.finish()?;
+    let prepared = spy.prepared.lock().unwrap();
+    let edges: Vec<_> = prepared.iter().map(|it| &*it.dependencies).collect();
+    assert_eq!(edges, [&[][..], &[], &[0], &[1]]);
+    Ok(())
+}
+
+#[test]
+fn collectives_are_gathered_across_children() -> Result<()> {
+    let (device, spy) = Spy::open("");
+    let channel = spy.channel(&device);
+    let mut rec = device.record();
+    rec.collective(&channel, Collective::recv(0, &device.allocate(4)?))?;
+    let receive = rec.finish()?;
+    let mut rec = device.record();
+    rec.collective(&channel, Collective::send(0, &device.allocate(4)?))?;
+    rec.run(&receive)?;
+    rec.finish()?;
+    assert_eq!(spy.prepared.lock().unwrap().len(), 1);
+    Ok(())
 }

@@ -151,7 +151,7 @@ fn command_buffers_on_one_queue_share_their_scratch_memory(cx: &Cx) -> Outcome {
     let used = || cx.device.memory_stats(MemoryKind::Device).used;
     let before = used();
     let buckets = (1..=32).map(|size| swap(&cx.device, 4, size * UNIT));
-    let buckets = buckets.collect::<Result<Vec<_>>>()?;
+    let mut buckets = buckets.collect::<Result<Vec<_>>>()?;
     assert_eq!(used(), before);
     for bucket in buckets.iter().chain(buckets.iter().rev()) {
         cx.queue(0).submit(bucket).bind(&table).send()?;
@@ -159,6 +159,10 @@ fn command_buffers_on_one_queue_share_their_scratch_memory(cx: &Cx) -> Outcome {
     cx.queue(0).barrier().send()?.wait()?;
     assert_holds(&buffer, &words);
     assert!((32 * UNIT..=40 * UNIT).contains(&(used() - before)), "{} bytes", used() - before);
+
+    buckets.truncate(1);
+    cx.queue(0).submit(&buckets[0]).bind(&table).send()?.wait()?;
+    assert!(used() - before <= 2 * UNIT, "{} bytes are kept for the smallest", used() - before);
     Ok(())
 }
 

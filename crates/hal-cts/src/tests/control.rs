@@ -15,6 +15,7 @@ tests! {
         slots_and_variables_work_inside_bodies,
         the_host_watches_a_loop_and_cancels_it,
         misuse_is_refused_and_leaves_the_recorder_usable,
+        a_body_that_failed_asks_nothing_of_submissions,
     ],
     each_style: [
         a_loop_ends_at_its_condition_or_its_limit,
@@ -202,5 +203,29 @@ fn misuse_is_refused_and_leaves_the_recorder_usable(cx: &Cx) -> Outcome {
     let (buffer, words) = cx.random(2)?;
     cx.queue(0).submit(&rec.finish()?).bind([&buffer]).send()?.wait()?;
     assert_holds(&buffer, &[words[0], 7]);
+    Ok(())
+}
+
+fn a_body_that_failed_asks_nothing_of_submissions(cx: &Cx) -> Outcome {
+    let mut rec = cx.device.record();
+    rec.variable_in(0..=1);
+    let child = rec.finish()?;
+    let mapped = cx.device.allocate_in(MemoryKind::Pinned, 4)?;
+    let mut rec = cx.device.record();
+    let (flag, other) = (rec.slot(4), rec.slot(4));
+    let count = rec.variable::<u32>();
+    let failed = rec.branch(
+        flag,
+        |then| then.fill(other, 1u32).and(then.fill(&mapped, 1u32)),
+        |otherwise| otherwise.run_with(&child, args![count]).and(Err(injected())),
+    );
+    assert_refused(failed, Aborted, &["injected"]);
+    rec.fill(flag, 7u32)?;
+
+    let _mapping = mapped.map::<u32>()?;
+    let (buffer, words) = cx.random(3)?;
+    let table = [buffer.clone(), buffer.slice(5..)?];
+    cx.queue(0).submit(&rec.finish()?).bind(&table).set(count, 9).send()?.wait()?;
+    assert_holds(&buffer, &[7, words[1], words[2]]);
     Ok(())
 }

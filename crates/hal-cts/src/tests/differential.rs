@@ -11,7 +11,7 @@ tests! {
 }
 
 fn random_programs_match_the_model(cx: &Cx) -> Outcome {
-    const THREADS: usize = 3;
+    let threads = setting("HAL_CTS_THREADS", 3).max(1) as usize;
     let first = setting("HAL_CTS_SEED", 0);
     let count = setting("HAL_CTS_PROGRAMS", 150);
     cx.kernel("mix")?;
@@ -26,8 +26,8 @@ fn random_programs_match_the_model(cx: &Cx) -> Outcome {
     }
     // Threads share the device, so that programs also disturb each other's timing and pools.
     let kernels = cx.executable()?;
-    Ok(in_parallel(THREADS, |thread| {
-        let mut seeds = (first..first + count).skip(thread).step_by(THREADS);
+    Ok(in_parallel(threads, |thread| {
+        let mut seeds = (first..first + count).skip(thread).step_by(threads);
         seeds.try_for_each(|seed| {
             let mut queues = queues.clone();
             fastrand::Rng::with_seed(seed).shuffle(&mut queues);

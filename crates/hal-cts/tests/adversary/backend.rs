@@ -16,6 +16,9 @@ use std::{ptr, thread};
 use hal_core::backend::{self, Argument, Command, CommandList, Dispatch, Region, Uri, Work};
 use hal_core::{DeviceInfo, Features, KernelInfo, MemoryKind, Result, error};
 
+/// The most workgroups along an axis.
+const MAX_COUNT: u32 = 64;
+
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Defect {
     None,
@@ -43,7 +46,8 @@ impl backend::Driver for Driver {
 
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
         let mut info = DeviceInfo::default();
-        (info.limits.grid, info.limits.workgroup_size) = ([64; 3], [64; 3]);
+        info.limits.grid = [MAX_COUNT; 3];
+        info.limits.workgroup_size = [64; 3];
         info.limits.workgroup_threads = 64;
         info.features = self.features;
         Ok(vec![info])
@@ -237,6 +241,21 @@ impl Run {
                 }
                 Command::Dispatch(dispatch) => {
                     self.dispatch(&dispatch.resolve(&self.table, &mut Vec::new()).unwrap());
+                }
+                Command::Indirect(it) => {
+                    let mut storage = Vec::new();
+                    let mut dispatch = it.dispatch.resolve(&self.table, &mut storage).unwrap();
+                    dispatch.grid = start(it.counts).cast::<[u32; 3]>().read();
+                    if dispatch.grid.contains(&0) {
+                        return;
+                    }
+                    if dispatch.grid.iter().all(|&count| count <= MAX_COUNT) {
+                        self.dispatch(&dispatch);
+                    } else {
+                        let [x, y, z] = dispatch.grid;
+                        start(it.refusal).cast::<[u32; 4]>().write([x, y, z, 1]);
+                        start(it.refusal).cast::<u64>().add(2).write(it.tag);
+                    }
                 }
                 Command::Loop(it) => (0..it.max_turns(&self.table))
                     .take_while(|_| is_set(it.condition))
