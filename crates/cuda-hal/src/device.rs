@@ -10,6 +10,7 @@ use crate::builtins::Builtins;
 use crate::driver::{Context, Unassigned, call};
 use crate::executable::Executable;
 use crate::fault::{Counters, Faults};
+use crate::image::Image;
 use crate::memory::Allocator;
 use crate::prepared::{Mode, Prepared};
 use crate::stream::{MAX_LANES, Stream};
@@ -34,6 +35,12 @@ impl Device {
         let counters = (options.faults == Faults::Name).then(|| Counters::new(&context));
         let builtins = Arc::new(Builtins::new(&context, &info, counters.transpose()?));
         Ok(Self { context, info, options, allocator, unassigned: Unassigned::default(), builtins })
+    }
+
+    fn load_image(&self, image: Image) -> Result<Box<dyn backend::Executable>> {
+        let executable = Executable::load(&self.context, &self.info, image)?;
+        self.builtins.load_all()?;
+        Ok(Box::new(executable))
     }
 }
 
@@ -123,9 +130,11 @@ unsafe impl backend::Device for Device {
     }
 
     fn load(&self, image: &[u8]) -> Result<Box<dyn backend::Executable>> {
-        let executable = Executable::load(&self.context, &self.info, image)?;
-        self.builtins.load_all()?;
-        Ok(Box::new(executable))
+        self.load_image(Image::parse(image)?.with_twins())
+    }
+
+    fn load_for_early_launch(&self, image: &[u8]) -> Result<Box<dyn backend::Executable>> {
+        self.load_image(Image::parse(image)?.with_twins().for_early_launch())
     }
 
     fn prepare(&self, commands: &CommandList) -> Result<Box<dyn Any + Send + Sync>> {

@@ -21,8 +21,7 @@ pub(crate) struct Executable {
 }
 
 impl Executable {
-    pub(crate) fn load(context: &Context, device: &DeviceInfo, bytes: &[u8]) -> Result<Self> {
-        let image = Image::parse(bytes)?;
+    pub(crate) fn load(context: &Context, device: &DeviceInfo, image: Image) -> Result<Self> {
         let modules = image.modules.iter().map(|module| {
             // SAFETY: the parser terminates PTX, and checks that a binary lies within its bytes.
             let loaded = unsafe { Module::load(context, module.code.as_ptr()) };
@@ -85,8 +84,13 @@ impl backend::Executable for Executable {
     }
 
     fn kernel(&self, index: usize) -> Result<Box<dyn backend::Kernel>> {
-        let Export { module, symbol, needs, .. } = &self.exports[index];
-        Ok(Box::new(Kernel::new(self.modules[*module].function(symbol)?, *needs, self.gpu)?))
+        let Export { module, symbol, twin, needs, info } = &self.exports[index];
+        let load = |symbol| Kernel::new(self.modules[*module].function(symbol)?, *needs, self.gpu);
+        let kernel = load(symbol)?;
+        Ok(Box::new(match twin {
+            Some(twin) => kernel.with_twin(load(twin)?, info),
+            None => kernel,
+        }))
     }
 
     fn global(&self, name: &str) -> Result<(Box<dyn backend::Memory>, usize)> {

@@ -7,7 +7,7 @@ use cuda_driver_sys::{
     CUlaunchConfig,
 };
 use hal_core::backend::{self, Dispatch, Launch};
-use hal_core::{DeviceInfo, Occupancy, Result, ensure, error};
+use hal_core::{DeviceInfo, KernelInfo, Occupancy, Result, ensure, error};
 
 use crate::driver::{call, get};
 use crate::executable::Function;
@@ -37,6 +37,7 @@ pub fn raw_function(kernel: &hal_core::Kernel) -> Result<CUfunction> {
 #[derive(Clone, Copy)]
 pub(crate) struct Gpu {
     shared_memory: u32,
+    compute_units: u32,
     launches_early: bool,
 }
 
@@ -44,6 +45,7 @@ impl Gpu {
     pub(crate) fn of(device: &DeviceInfo) -> Self {
         Self {
             shared_memory: device.limits.shared_memory,
+            compute_units: device.compute_units,
             launches_early: device.features.early_launch,
         }
     }
@@ -57,6 +59,14 @@ pub(crate) struct Kernel {
     static_shared_memory: u32,
     /// Whether a launch has left a doubt, which it does once so that launching stays cheap.
     doubted: AtomicBool,
+    twin: Option<Twin>,
+}
+
+/// The same kernel with as many registers as it can use. `image/rewrite/twins.rs` says why.
+struct Twin {
+    function: Function,
+    /// How many of its workgroups the GPU runs at once, if they are as the executable declares.
+    resident: u64,
 }
 
 impl Kernel {
@@ -71,17 +81,39 @@ impl Kernel {
             Ok((threads, attribute(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?))
         })?;
         let doubted = AtomicBool::new(false);
-        let kernel = Self { function, gpu, needs, max_threads, static_shared_memory, doubted };
+        let kernel =
+            Self { function, gpu, needs, max_threads, static_shared_memory, doubted, twin: None };
         // Opting in to all of it is free: occupancy follows what each launch asks for.
         let dynamic = backend::Kernel::max_shared_memory(&kernel);
         kernel.set(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)?;
         Ok(kernel)
     }
 
+    /// Has small grids run as `twin`, unless its workgroups are of unknown size or do not fit.
+    pub(crate) fn with_twin(self, twin: Self, info: &KernelInfo) -> Self {
+        let per_unit = |size| twin.workgroups_per_unit(size, info.shared_memory).ok();
+        let per_unit = info.workgroup_size.and_then(per_unit).unwrap_or(0);
+        let resident = u64::from(per_unit) * u64::from(self.gpu.compute_units);
+        Self { twin: Some(Twin { function: twin.function, resident }), ..self }
+    }
+
+    /// The code that suits `dispatch`. Registers cost nothing if all its workgroups run at once.
+    pub(crate) fn function_for(&self, dispatch: &Dispatch<'_>) -> CUfunction {
+        let Launch { cooperative, cluster_size, .. } = dispatch.launch;
+        let workgroups = dispatch.grid.map(u64::from).into_iter().fold(1, u64::saturating_mul);
+        match &self.twin {
+            // What those two need was checked against the kernel itself.
+            Some(twin) if workgroups <= twin.resident && !cooperative && cluster_size.is_none() => {
+                twin.function.raw
+            }
+            _ => self.function.raw,
+        }
+    }
+
     /// Whether `launch` starts before the kernel before it has ended.
     pub(crate) fn is_early(&self, launch: &Launch) -> bool {
         // The grid of a cooperative launch is resident only if its predecessor is not.
-        launch.early && self.gpu.launches_early && !launch.cooperative
+        (launch.early || self.needs.early_launch) && self.gpu.launches_early && !launch.cooperative
     }
 
     /// The grid of `dispatch` as the driver counts it.
@@ -120,6 +152,20 @@ impl Kernel {
                 cuFuncSetAttribute(self.function.raw, attribute, value.cast_signed())
             )
         })
+    }
+
+    fn workgroups_per_unit(&self, size: [u32; 3], shared_memory: u32) -> Result<u32> {
+        let context = self.function.context();
+        let threads = volume(size).cast_signed();
+        let shared = shared_memory as usize;
+        // SAFETY: the function is live, and the call only writes its result.
+        let count = context.with(|| unsafe {
+            get!(
+                context.api(),
+                cuOccupancyMaxActiveBlocksPerMultiprocessor(self.function.raw, threads, shared)
+            )
+        });
+        count.map(i32::cast_unsigned)
     }
 
     /// How many clusters of `size` fit on the GPU at once.
@@ -171,18 +217,9 @@ impl backend::Kernel for Kernel {
     }
 
     fn occupancy(&self, device: &DeviceInfo, launch: &Launch) -> Result<Occupancy> {
-        let context = self.function.context();
-        let threads = volume(launch.workgroup_size).cast_signed();
-        let shared = launch.shared_memory as usize;
-        // SAFETY: the function is live, and the call only writes its result.
-        let per_unit = context.with(|| unsafe {
-            get!(
-                context.api(),
-                cuOccupancyMaxActiveBlocksPerMultiprocessor(self.function.raw, threads, shared)
-            )
-        });
         let mut occupancy = Occupancy::default();
-        occupancy.workgroups_per_unit = per_unit.map(i32::cast_unsigned)?;
+        occupancy.workgroups_per_unit =
+            self.workgroups_per_unit(launch.workgroup_size, launch.shared_memory)?;
         occupancy.workgroups = match launch.cluster_size.filter(|&size| volume(size) > 1) {
             Some(size) => self.resident_clusters(launch, size)? * volume(size),
             None => occupancy.workgroups_per_unit * device.compute_units,

@@ -112,7 +112,7 @@ impl Lowering {
             Argument::Buffer(region) => Value::Word(region.resolve(table).address),
             Argument::Value(bytes) => Value::Bytes(bytes),
         });
-        let mut launch = self.arguments.single_thread(kernel.function.raw, arguments);
+        let mut launch = self.arguments.single_thread(kernel.function_for(&dispatch), arguments);
         if dispatch.grid.contains(&0) {
             launch.is_empty = true;
             dispatch.grid = dispatch.launch.cluster_size.unwrap_or([1; 3]);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::backend::{self, Uri};
-use crate::executable::{Cache, Trust};
+use crate::executable::{Cache, LoadMode};
 use crate::memory::{Allocation, Pool, with_room};
 use crate::queue::QueueSet;
 use crate::schedule::Scheduler;
@@ -286,7 +286,27 @@ impl Device {
     #[doc(alias = "cuModuleLoadData")]
     pub fn load(&self, image: &[u8]) -> Result<Executable> {
         let _span = trace::span(Activity::Load);
-        self.0.executables.get(self, Trust::None, image, || self.with_room(|it| it.load(image)))
+        self.0.executables.get(self, LoadMode::Plain, image, || self.with_room(|it| it.load(image)))
+    }
+
+    /// Like [`load`](Self::load), but adapts the kernels so that each may start before those that it
+    /// depends on have finished, and waits for them before it touches memory.
+    ///
+    /// That hides some of the gap between short kernels, and changes no result. The kernels need no
+    /// [`with_early_launch`](crate::Kernel::with_early_launch). Only PTX can be adapted, and only on
+    /// a device with [`early_launch`](crate::Features::early_launch); all else loads as it is.
+    ///
+    /// # Errors
+    ///
+    /// As for [`load`](Self::load).
+    #[doc(alias("griddepcontrol", "programmatic dependent launch"))]
+    pub fn load_for_early_launch(&self, image: &[u8]) -> Result<Executable> {
+        if !self.info().features.early_launch {
+            return self.load(image);
+        }
+        let _span = trace::span(Activity::Load);
+        let load = || self.with_room(|backend| backend.load_for_early_launch(image));
+        self.0.executables.get(self, LoadMode::EarlyLaunch, image, load)
     }
 
     /// Like [`load`](Self::load), but also takes images that run code on the host as they load.
@@ -302,7 +322,7 @@ impl Device {
         let _span = trace::span(Activity::Load);
         // SAFETY: the caller vouches for the image.
         let load = || self.with_room(|backend| unsafe { backend.load_trusted(image) });
-        self.0.executables.get(self, Trust::HostCode, image, load)
+        self.0.executables.get(self, LoadMode::HostCode, image, load)
     }
 
     /// Starts a command buffer that is cheap to build, for submitting once or a few times.

@@ -141,8 +141,9 @@ impl fmt::Debug for Executable {
 
 /// Part of the cache's key, so that what `load` accepts never depends on earlier loads.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Trust {
-    None,
+pub(crate) enum LoadMode {
+    Plain,
+    EarlyLaunch,
     HostCode,
 }
 
@@ -150,7 +151,7 @@ pub(crate) enum Trust {
 #[derive(Default)]
 pub(crate) struct Cache(Mutex<HashMap<Key, Arc<Loaded>>>);
 
-type Key = (Trust, Box<[u8]>);
+type Key = (LoadMode, Box<[u8]>);
 
 impl Cache {
     /// From this many entries on, unused ones are dropped before the map grows.
@@ -159,11 +160,11 @@ impl Cache {
     pub(crate) fn get(
         &self,
         device: &Device,
-        trust: Trust,
+        mode: LoadMode,
         image: &[u8],
         load: impl FnOnce() -> Result<Box<dyn backend::Executable>>,
     ) -> Result<Executable> {
-        let key = (trust, image.into());
+        let key = (mode, image.into());
         let handle =
             |loaded: &Arc<Loaded>| Executable { loaded: loaded.clone(), device: device.clone() };
         let full = {

@@ -24,7 +24,8 @@
 //! `format` tells what the bytes are. A container (`iree`, `fatbin`) is opened, and each piece of
 //! code in it goes to the reader of its kind (`ptx`, `cubin`). Those give an *entry* for each kernel
 //! as it was compiled. An *export* is an entry under the name and shape that users see, which a
-//! container may declare, and which is then checked against the entry.
+//! container may declare, and which is then checked against the entry. Before PTX goes to the
+//! driver, `rewrite` may change it for speed.
 
 #![forbid(unsafe_code)]
 
@@ -35,6 +36,7 @@ mod format;
 mod iree;
 mod module;
 mod ptx;
+mod rewrite;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -45,8 +47,9 @@ use std::ffi::CString;
 use hal_core::{KernelInfo, Param, Result, ensure, error};
 
 pub use self::format::Format;
-use self::module::Entry;
+use self::module::{Code, Entry};
 pub(crate) use self::module::{Module, Needs, SharedMemoryUse};
+use self::rewrite::{early, twins};
 
 /// A checked executable: its code, and what it says about its kernels.
 #[derive(Debug)]
@@ -82,6 +85,40 @@ impl Image {
         Ok(Self { modules, exports, format })
     }
 
+    /// Gives the kernels that IREE compiled to PTX their [twins].
+    pub(crate) fn with_twins(mut self) -> Self {
+        if !matches!(self.format, Format::Iree | Format::IreeBare | Format::IreeLegacy) {
+            return self;
+        }
+        let add = |module: &mut Module| {
+            let mut text = module.ptx()?.to_vec();
+            let names = twins::add(&mut text);
+            module.code = Code::new(&text);
+            Some(names)
+        };
+        let names: Vec<_> = self.modules.iter_mut().map(add).collect();
+        for export in &mut self.exports {
+            let symbol = export.symbol.as_bytes();
+            if names[export.module].as_ref().is_some_and(|names| names.contains(symbol)) {
+                export.twin = CString::new([symbol, twins::SUFFIX.as_bytes()].concat()).ok();
+            }
+        }
+        self
+    }
+
+    /// Rewrites what it can of the code for [early] launch.
+    pub(crate) fn for_early_launch(mut self) -> Self {
+        let rewrite = |module: &mut Module| {
+            let text = module.ptx().and_then(early::rewrite);
+            text.map(|text| module.code = Code::new(&text)).is_some()
+        };
+        let rewritten: Vec<_> = self.modules.iter_mut().map(rewrite).collect();
+        for export in &mut self.exports {
+            export.needs.early_launch = rewritten[export.module];
+        }
+        self
+    }
+
     /// How the executable was packaged.
     pub fn format(&self) -> Format {
         self.format
@@ -100,6 +137,12 @@ impl Image {
         all.map(String::as_str).filter(move |name| seen.insert(*name))
     }
 
+    /// The kernels that are PTX, and whose own code has no instruction for tensor cores.
+    pub fn kernels_without_tensor_cores(&self) -> impl Iterator<Item = &KernelInfo> {
+        let is_ptx = |export: &&Export| self.modules[export.module].ptx().is_some();
+        self.exports.iter().filter(is_ptx).filter(|it| !it.needs.tensor_cores).map(|it| &it.info)
+    }
+
     /// The major and minor version of the newest PTX in the executable, if it has any.
     pub fn ptx_version(&self) -> Option<(u32, u32)> {
         self.modules.iter().filter_map(|module| module.ptx_version).max()
@@ -113,6 +156,8 @@ pub(crate) struct Export {
     pub(crate) module: usize,
     /// The kernel's name in that module. A fatbin may lack it for some architectures.
     pub(crate) symbol: CString,
+    /// The name of its twin for small grids, if it has one.
+    pub(crate) twin: Option<CString>,
     /// An IREE kernel that uses none of the parameters listed here is compiled with none.
     pub(crate) info: KernelInfo,
     pub(crate) needs: Needs,
@@ -126,7 +171,7 @@ impl Export {
             entry.check_workgroup_size(size)?;
         }
         info.cluster_size = entry.cluster;
-        Ok(Self { module, symbol, info, needs: entry.needs })
+        Ok(Self { module, symbol, twin: None, info, needs: entry.needs })
     }
 }
 

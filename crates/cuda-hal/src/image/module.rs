@@ -36,13 +36,19 @@ impl Module {
         let Contents { entries, architectures, ptx_version, calls_device_runtime } = contents;
         Ok((Self { code, ptx_version, architectures, calls_device_runtime }, entries))
     }
+
+    /// Its text, if it is PTX.
+    pub(super) fn ptx(&self) -> Option<&[u8]> {
+        let code = self.code.as_bytes();
+        ptx::is_ptx(code).then(|| ptx::text(code))
+    }
 }
 
 /// Code as the driver wants it: aligned to 8 bytes and followed by a NUL.
 pub(crate) struct Code(Box<[u64]>);
 
 impl Code {
-    fn new(bytes: &[u8]) -> Self {
+    pub(super) fn new(bytes: &[u8]) -> Self {
         let mut words = vec![0u64; bytes.len() / 8 + 1];
         bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
         Self(words.into())
@@ -53,7 +59,6 @@ impl Code {
         self.0.as_ptr().cast()
     }
 
-    #[cfg(test)]
     pub(super) fn as_bytes(&self) -> &[u8] {
         bytemuck::cast_slice(&self.0)
     }
@@ -84,6 +89,9 @@ pub(super) fn is_device_runtime(function: &[u8]) -> bool {
 pub(crate) struct Needs {
     pub(crate) shared_memory: SharedMemoryUse,
     pub(crate) grid_barrier: bool,
+    pub(crate) tensor_cores: bool,
+    /// It was rewritten to wait for its predecessors, and so always launches early.
+    pub(crate) early_launch: bool,
     /// The driver takes its grid as a count of clusters, since it has `__block_size__`.
     pub(crate) grid_in_clusters: bool,
 }

@@ -48,7 +48,7 @@ pub(super) fn is_ptx(bytes: &[u8]) -> bool {
 }
 
 /// Drops the byte order mark that editors add, and the NULs that compilers do.
-fn text(bytes: &[u8]) -> &[u8] {
+pub(super) fn text(bytes: &[u8]) -> &[u8] {
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     &text[..text.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
 }
@@ -150,6 +150,7 @@ fn block(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>, needs: &mut Needs) -> R
             }
             // Where a cooperative launch leaves the address of the grid's barrier.
             b"%envreg1" => needs.grid_barrier = true,
+            b"mma" | b"wmma" | b"wgmma" | b"tcgen05" => needs.tensor_cores = true,
             name if !is_named && dynamic.contains(name) => {
                 needs.shared_memory = SharedMemoryUse::Possible;
             }
@@ -159,7 +160,7 @@ fn block(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>, needs: &mut Needs) -> R
     Ok(())
 }
 
-fn version(token: &str) -> Option<(u32, u32)> {
+pub(super) fn version(token: &str) -> Option<(u32, u32)> {
     let (major, minor) = token.split_once('.')?;
     Some((major.parse().ok()?, minor.parse().ok()?))
 }

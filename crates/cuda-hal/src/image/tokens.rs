@@ -18,6 +18,11 @@ impl<'a> Tokens<'a> {
         Self { text, position: 0 }
     }
 
+    /// Where the last token ended.
+    pub(super) fn position(&self) -> usize {
+        self.position
+    }
+
     pub(super) fn next_if(&mut self, accept: impl FnOnce(&[u8]) -> bool) -> Option<&'a [u8]> {
         let mut ahead = self.clone();
         let token = ahead.next().filter(|token| accept(token))?;

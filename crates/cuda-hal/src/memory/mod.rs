@@ -114,9 +114,17 @@ impl Allocator {
             ends.into_iter().try_for_each(|byte| self.check_reaches(byte))?;
             return Ok(Memory::boxed(context, Extent { address, len }, None, ()));
         }
-        let host = ptr::with_exposed_provenance_mut(address as usize);
-        let [first, last] = ends.map(|byte| self.pinned_block_at(byte));
+        let host: *mut c_void = ptr::with_exposed_provenance_mut(address as usize);
+        let [first, last] = ends.map(|byte| self.shared_block_at(byte));
         if first.is_some() && first == last {
+            if self.is_managed(address) {
+                return Ok(Memory::boxed(
+                    context,
+                    Extent { address, len },
+                    NonNull::new(host.cast()),
+                    (),
+                ));
+            }
             return pinned(context, host, len, ()); // Its owner has pinned it already.
         }
         let api = context.api();
@@ -128,11 +136,15 @@ impl Allocator {
         }
     }
 
-    /// The start of the block of pinned memory that has `byte`, if there is one.
-    fn pinned_block_at(&self, byte: u64) -> Option<u64> {
+    /// The start of the block of pinned or managed memory that has `byte`, if there is one.
+    fn shared_block_at(&self, byte: u64) -> Option<u64> {
         let start =
             self.attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, byte);
-        start.ok().filter(|_| self.is_on_host(byte))
+        start.ok().filter(|_| self.is_on_host(byte) || self.is_managed(byte))
+    }
+
+    fn is_managed(&self, byte: u64) -> bool {
+        self.attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED, byte) == Ok(1)
     }
 
     fn is_on_host(&self, byte: u64) -> bool {
@@ -146,10 +158,8 @@ impl Allocator {
             .attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, byte)
             .map_err(|error| error.context(format_args!("{byte:#x} is not CUDA memory")))?;
         let ours = self.ordinal as u64;
-        let is_managed =
-            || self.attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED, byte) == Ok(1);
         ensure!(
-            owner == ours || self.is_on_host(byte) || is_managed(),
+            owner == ours || self.is_on_host(byte) || self.is_managed(byte),
             InvalidArgument,
             "{byte:#x} is on GPU {owner}, not GPU {ours}"
         );

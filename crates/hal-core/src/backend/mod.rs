@@ -138,6 +138,12 @@ pub unsafe trait Device: Any + Send + Sync {
     /// Loads an image without running any of its code on the host.
     fn load(&self, image: &[u8]) -> Result<Box<dyn Executable>>;
 
+    /// Like [`load`](Self::load), but adapts the kernels that it can so that they always launch
+    /// early. It is called only if the device has [`early_launch`](crate::Features::early_launch).
+    fn load_for_early_launch(&self, image: &[u8]) -> Result<Box<dyn Executable>> {
+        self.load(image)
+    }
+
     /// Loads an image, running its code on the host if the format needs that.
     ///
     /// # Safety

@@ -116,6 +116,10 @@ impl Tensor {
 
     /// Lends the tensor out. Its memory lives until the consumer calls the result's deleter; if
     /// there turns out to be no consumer, call [`ManagedTensor::delete`].
+    ///
+    /// # Errors
+    ///
+    /// DLPack has no name for its device, or the buffer cannot be written now.
     pub fn export(&self) -> Result<NonNull<ManagedTensor>> {
         unsafe extern "C" fn deleter(managed: *mut ManagedTensor) {
             // SAFETY: DLPack calls this once, and the export made both pointers from boxes.
@@ -167,6 +171,11 @@ impl Tensor {
     ///
     /// A host tensor is [pinned](Device::import_host) unless it is already. Its deleter
     /// is called once the buffer and all work on it are gone, or now on an error.
+    ///
+    /// # Errors
+    ///
+    /// The tensor is read-only, of another major version, not dense and row-major, or on another
+    /// device.
     ///
     /// # Safety
     ///
@@ -253,7 +262,8 @@ impl DlpackPlace {
 }
 
 fn byte_len(data_type: DataType, shape: &[usize]) -> Result<usize> {
-    let (bits, rank) = (usize::from(data_type.bits) * usize::from(data_type.lanes), shape.len());
+    let bits = usize::from(data_type.bits) * usize::from(data_type.lanes);
+    let rank = shape.len();
     ensure!(rank <= MAX_RANK, OutOfRange, "a tensor has 0 to {MAX_RANK} dimensions, not {rank}");
     ensure!(bits > 0 && bits % 8 == 0, Unsupported, "elements of {bits} bits are not whole bytes");
     // An empty tensor's other dimensions must fit too, since its strides come from them.

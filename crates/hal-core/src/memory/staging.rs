@@ -13,7 +13,8 @@ use super::{Buffer, MemoryKind};
 use crate::sync::Mutex;
 use crate::{Result, Timepoint};
 
-const CHUNK: usize = 4 << 20;
+/// Smaller chunks cost more in submissions, and larger ones fall out of the processor's cache.
+const CHUNK: usize = 3 << 20;
 /// As many as fill a PCIe 5 bus from the system's file cache.
 const MAX_THREADS: usize = 12;
 
