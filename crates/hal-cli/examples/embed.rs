@@ -5,18 +5,21 @@
 //! cargo run --release -p hal-cli --example embed -- "a question" "one answer" "another"
 //! ```
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use hal_core::Device;
 use hal_vm::{Model, Module, Parameters, Tensor};
+use hal_weights::Weights;
 use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::is_combining_mark;
 
-/// The longest input that the model has positions for.
-const MAX_TOKENS: usize = 512;
+/// Only static shapes compile to fast kernels, so there is a module for each of these lengths.
+const LENGTHS: [usize; 3] = [32, 128, 512];
+/// The rows of the model's table of tokens.
+const VOCABULARY: i64 = 30522;
 /// The length of an embedding.
 const WIDTH: usize = 384;
 
@@ -38,22 +41,29 @@ struct Args {
 
 fn main() -> Result<()> {
     let Args { model: dir, sentences } = Args::parse();
-    let (device, module) = match cuda_hal::open("cuda") {
-        Ok(device) => (device, "cuda.vmfb"),
-        Err(_) => (cpu_hal::open("cpu")?, "cpu.vmfb"),
+    let (device, weights) = match cuda_hal::open("cuda") {
+        Ok(device) => (device, "half.irpa"),
+        Err(_) => (cpu_hal::open("cpu")?, "minilm.irpa"),
     };
-    let module = Module::open(dir.join(module)).context("run `cargo xtask model minilm` first")?;
-    let mut weights = Parameters::new();
-    // SAFETY: nothing rewrites the model's files while it runs.
-    unsafe { weights.map_file("model", dir.join("minilm.irpa")) }?;
-    // SAFETY: we compiled this module ourselves, so its kernels can be trusted.
-    let mut model = unsafe { module.loader(&device).parameters(&weights).load() }?;
+    let weights =
+        Weights::open(dir.join(weights)).context("run `cargo xtask model minilm` first")?;
+    let mut parameters = Parameters::new();
+    parameters.add("model", &weights);
+
+    // With the same parameters, the models share one copy of the weights on the device.
+    let mut models = BTreeMap::new();
+    for length in LENGTHS {
+        let module = Module::open(dir.join(format!("{}-{length}.vmfb", device.info().driver)))?;
+        // SAFETY: we compiled this module ourselves, and `embed` checks what its kernels index by.
+        let model = unsafe { module.loader(&device).parameters(&parameters).early_launch().load() };
+        models.insert(length, model?);
+    }
 
     let vocabulary = std::fs::read_to_string(dir.join("vocab.txt"))?;
     let vocabulary = vocabulary.lines().zip(0..).collect();
     let mut embeddings = Vec::new();
     for sentence in &sentences {
-        embeddings.push(embed(&device, &mut model, &tokenize(sentence, &vocabulary))?);
+        embeddings.push(embed(&device, &mut models, &tokenize(sentence, &vocabulary))?);
     }
 
     let similarities = embeddings.iter().map(|embedding| cosine(embedding, &embeddings[0]));
@@ -67,13 +77,22 @@ fn main() -> Result<()> {
 }
 
 /// The sum of the model's vectors for each token, which points the same way as their mean.
-fn embed(device: &Device, model: &mut Model, tokens: &[i64]) -> Result<Vec<f32>> {
+fn embed(device: &Device, models: &mut BTreeMap<usize, Model>, tokens: &[i64]) -> Result<Vec<f32>> {
+    // Kernels do not check indices: an id past the table would read whatever lies there.
+    ensure!(tokens.iter().all(|id| (0..VOCABULARY).contains(id)), "a token is not the model's");
     let count = tokens.len();
-    ensure!(count <= MAX_TOKENS, "a sentence has {count} tokens; the model takes {MAX_TOKENS}");
-    let input = |values: &[i64]| Tensor::from_slice(device, &[1, count], values).map(Into::into);
-    let (mask, segments) = (vec![1; count], vec![0; count]);
-    let outputs = model.call("torch_jit", &[input(tokens)?, input(&mask)?, input(&segments)?])?;
-    let vectors: Vec<f32> = outputs.tensor(0)?.to_vec()?;
+    let shortest = models.range_mut(count..).next();
+    let (&length, model) = shortest.with_context(|| format!("{count} tokens are too many"))?;
+
+    let padded = |values: &[i64]| {
+        let mut values = values.to_vec();
+        values.resize(length, 0);
+        Tensor::from_slice(device, &[1, length], &values).map(Into::into)
+    };
+    let mask = padded(&vec![1; count])?;
+    let segments = padded(&[])?;
+    let outputs = model.call("torch_jit", &[padded(tokens)?, mask, segments])?;
+    let vectors = &outputs.tensor(0)?.to_vec::<f32>()?[..count * WIDTH];
     Ok((0..WIDTH).map(|column| vectors[column..].iter().step_by(WIDTH).sum()).collect())
 }
 

@@ -4,22 +4,24 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use hal_core::{Device, Timepoint};
-use hal_vm::{ElementType, Function, Module, Tensor, Value, ValueType};
+use hal_vm::{ElementKind, ElementType, Function, Module, Tensor, Value, ValueInfo, ValueType};
 
 use crate::array::compare::Tolerance;
 use crate::array::{Array, ArrayType};
+use crate::modules::Modules;
 use crate::output::{self, Output};
 use crate::stored::{self, Stored};
-use crate::terminal::{count, say};
+use crate::terminal::{count, note, say};
 use crate::{input, program};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 #[command(rename_all = "snake_case")]
 pub(crate) struct Args {
-    /// A module from iree-compile, or - for standard input.
+    /// A module from iree-compile, or - for standard input. The last is called, and may import
+    /// from the others.
     #[arg(long, value_name = "FILE")]
-    module: Option<PathBuf>,
+    module: Vec<PathBuf>,
     /// The function to call [default: the module's only one]
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
@@ -45,7 +47,7 @@ pub(crate) struct Args {
 /// A call whose flags and files have been checked, which takes no device.
 pub(crate) struct Call<'a> {
     args: &'a Args,
-    pub(crate) module: Module,
+    pub(crate) modules: Modules,
     pub(crate) function: Function,
     inputs: Vec<Option<Array>>,
     expected: Vec<Option<Array>>,
@@ -53,18 +55,21 @@ pub(crate) struct Call<'a> {
 
 impl<'a> Call<'a> {
     pub(crate) fn new(args: &'a Args) -> Result<Self> {
-        let module = program::read(args.module.as_ref().context("no --module=FILE was given")?)?;
-        let function = match &args.function {
-            Some(name) => module.function(name)?,
-            None => only_function(&module)?,
+        let modules = Modules::read(&args.module)?;
+        let function = match args.function.as_deref() {
+            None | Some("") => only_function(&modules.main)?,
+            Some(name) => modules.main.function(name)?,
         };
         let parse = |flag, specs, types: &[ValueType]| {
             input::parse(flag, specs, |index| scalar_type(*types.get(index)?))
         };
-        let inputs = parse("--input", &args.input, function.inputs())?;
-        let expected = parse("--expected_output", &args.expected_output, function.outputs())?;
+        let mut inputs = parse("--input", &args.input, function.inputs())?;
+        let mut expected = parse("--expected_output", &args.expected_output, function.outputs())?;
+        name_raw_types("--input", &mut inputs, function.input_info());
+        name_raw_types("--expected_output", &mut expected, function.output_info());
 
-        let (wanted, given) = (function.inputs().len(), inputs.len());
+        let wanted = function.inputs().len();
+        let given = inputs.len();
         ensure!(given == wanted, "{function} takes {}, but got {given}", count(wanted, "input"));
         let results = function.outputs().len();
         for (flag, given) in
@@ -76,7 +81,7 @@ impl<'a> Call<'a> {
                 count(results, "result")
             );
         }
-        Ok(Self { args, function: function.clone(), module, inputs, expected })
+        Ok(Self { args, function: function.clone(), modules, inputs, expected })
     }
 
     /// Moves the inputs to `device`, leaving none here.
@@ -151,6 +156,20 @@ pub(crate) fn duplicate(input: &Value) -> Result<Value> {
     let copy = device.allocate(tensor.buffer().len())?;
     device.queue(0).copy(tensor.buffer(), &copy).send()?.wait()?;
     Ok(Tensor::from_buffer(copy, tensor.element_type(), tensor.shape())?.into())
+}
+
+/// NumPy saves bf16 and 8-bit floats as bytes of no type, so they take the one that is wanted.
+fn name_raw_types(flag: &str, arrays: &mut [Option<Array>], infos: &[ValueInfo]) {
+    for (index, (array, info)) in arrays.iter_mut().zip(infos).enumerate() {
+        if let (Some(Array { ty, .. }), Some(wanted)) = (array, info.element_type())
+            && ty.element.kind() == ElementKind::Opaque
+        {
+            match ty.element.bits() {
+                bits if bits == wanted.bits() => ty.element = wanted,
+                bits => note!("warning: {flag} {index} has elements of {bits} bits, for a {info}"),
+            }
+        }
+    }
 }
 
 fn only_function(module: &Module) -> Result<&Function> {

@@ -56,7 +56,7 @@ pub(crate) fn open<T>(
     bail!("no device here can run this file{reasons}")
 }
 
-fn is_incompatible(error: &anyhow::Error) -> bool {
+pub(crate) fn is_incompatible(error: &anyhow::Error) -> bool {
     error.downcast_ref::<Error>().is_some_and(|error| error.kind() == ErrorKind::Incompatible)
 }
 

@@ -8,6 +8,7 @@
 //! Results go to standard output, and all else to standard error. The exit status is 0 on success,
 //! 2 for a bad command line, and 1 for any other failure, a wrong result included.
 
+mod advice;
 mod array;
 mod call;
 mod command;
@@ -17,18 +18,21 @@ mod executable;
 mod flagfile;
 mod input;
 mod interrupt;
+mod iree_flags;
+mod modules;
 mod output;
 mod program;
 mod stored;
 mod terminal;
 mod tracing;
 
+use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::command::{bench, check, devices, inspect, launch, run};
 use crate::terminal::note;
@@ -49,7 +53,7 @@ struct Cli {
 enum Command {
     /// List the devices, and say why a backend has none.
     Devices(devices::Args),
-    /// Show what is in an executable, a module or a parameter file. Needs no GPU.
+    /// Show what is in an executable, a module or a checkpoint. Needs no GPU.
     Inspect(inspect::Args),
     /// Run one kernel.
     Launch(launch::Args),
@@ -80,12 +84,30 @@ fn main() -> ExitCode {
 }
 
 fn execute() -> Result<()> {
-    match Cli::try_parse_from(flagfile::expand(std::env::args_os())?)?.command {
+    let args = iree_flags::translate(flagfile::expand(std::env::args_os())?)?;
+    let cli = Cli::try_parse_from(&args)?;
+    warn_of_repeats(&args);
+    match cli.command {
         Command::Devices(args) => devices::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Launch(args) => args.tracing.during(|| launch::run(&args)),
         Command::Run(args) => args.tracing.during(|| run::run(&args)),
         Command::Bench(args) => args.tracing.during(|| bench::run(&args)),
         Command::Check(args) => args.tracing.during(|| check::run(&args)),
+    }
+}
+
+/// Names each flag that takes one value and was given several.
+fn warn_of_repeats(args: &[OsString]) {
+    let cli = Cli::command();
+    let Some(command) = args.get(1).and_then(|name| cli.find_subcommand(name)) else { return };
+    let single =
+        command.get_arguments().filter(|it| matches!(it.get_action(), clap::ArgAction::Set));
+    for name in single.filter_map(clap::Arg::get_long) {
+        let flags =
+            args.iter().filter_map(|arg| arg.to_str()?.strip_prefix("--")?.split('=').next());
+        if flags.filter(|&flag| flag == name).count() > 1 {
+            note!("warning: --{name} is repeated, and only the last one is used");
+        }
     }
 }

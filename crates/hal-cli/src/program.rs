@@ -1,14 +1,15 @@
 //! From a module's file to a model on a device: what `run`, `bench` and `check` share.
 
-use std::io::{self, Read};
-use std::path::Path;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
-use hal_core::Device;
-use hal_vm::{Function, Model, Module, Parameters};
+use anyhow::Result;
+use hal_core::{Device, MemoryKind};
+use hal_vm::{Function, Model, Module, Outputs, Parameters};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::device::{self, Uri};
+use crate::modules::Modules;
+use crate::terminal::{bytes, note};
 
 /// Weights smaller than this load before anyone could read a progress bar.
 const PROGRESS_FROM: u64 = 64 << 20;
@@ -16,17 +17,34 @@ const PROGRESS_FROM: u64 = 64 << 20;
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub(crate) struct Args {
-    /// A device such as cuda, cuda://1 or cpu [default: the best that the module was compiled for]
+    /// A device such as cuda, cuda://1 or cpu. Repeat it for a module that was compiled for several
+    /// [default: the best that the module was compiled for]
     #[arg(long, value_name = "URI")]
-    device: Option<String>,
-    /// An .irpa or .safetensors file of weights. May be repeated.
-    #[arg(long, value_name = "[SCOPE=]FILE")]
+    device: Vec<String>,
+    /// Weights: an .irpa, .safetensors or .gguf file, or a sharded checkpoint. May be repeated.
+    #[arg(long, value_name = "[SCOPE=]PATH")]
     parameters: Vec<String>,
+    /// Let each kernel start while the one before it ends, on GPUs that can.
+    #[arg(long)]
+    early_launch: bool,
+    /// Fail if loading, or a call, takes longer.
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+    /// Say how much memory the device needed.
+    #[arg(long = "print_statistics", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    print_statistics: Option<bool>,
+    /// The GPU that `cuda` stands for, as in IREE's tools.
+    #[arg(long = "cuda_default_index", value_name = "N", hide = true)]
+    default_gpu: Option<u32>,
+}
+
+pub(crate) fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
 impl Args {
-    /// Opens the device with `queues` queues, and runs the module's initializer on it.
-    pub(crate) fn load(&self, module: &Module, queues: usize) -> Result<(Device, Model)> {
+    /// Opens the devices with `queues` queues each, and runs the modules' initializers on them.
+    pub(crate) fn load(&self, modules: &Modules, queues: usize) -> Result<Model> {
         let mut parameters = Parameters::new();
         for spec in &self.parameters {
             let (scope, path) = spec.split_once('=').unwrap_or(("", spec));
@@ -34,53 +52,92 @@ impl Args {
             unsafe { parameters.map_file(scope, path) }?;
         }
 
-        let is_collective = uses_collectives(module);
-        let mut targets = module.targets();
-        if targets.is_empty() {
-            targets.push("cpu");
-        }
+        let mut targets = modules.all().map(Module::targets).rfind(|targets| !targets.is_empty());
+        let targets = targets.get_or_insert(vec!["cpu"]);
         let adjust = |uri: &mut Uri| {
             uri.default_option("queues", queues);
-            if is_collective { collectives::choose_device(uri) } else { Ok(()) }
+            if uri.driver == "cuda" && uri.device.is_empty() {
+                uri.device = self.default_gpu.map(|index| index.to_string()).unwrap_or_default();
+            }
+            if modules.use_collectives() { collectives::choose_device(uri) } else { Ok(()) }
         };
-        let load = |device| Ok((initialize(module, &parameters, &device)?, device));
-        let (model, device) = device::open(self.device.as_deref(), &targets, adjust, load)?;
-        Ok((device, model))
-    }
-}
+        let initialize = |devices: &[Device]| self.initialize(modules, &parameters, devices);
 
-fn initialize(module: &Module, parameters: &Parameters, device: &Device) -> Result<Model> {
-    let mut bar = None;
-    let mut loader = module.loader(device).parameters(parameters).progress(|done, total| {
-        if total >= PROGRESS_FROM {
-            bar.get_or_insert_with(|| progress_bar(total)).set_position(done);
+        // If the last device will do, it overrides the others.
+        let (last, earlier) = self.device.split_last().unzip();
+        let earlier = earlier.unwrap_or_default();
+        let model =
+            device::open(last.map(String::as_str), targets, adjust, |last| {
+                match initialize(std::slice::from_ref(&last)) {
+                Err(error) if !earlier.is_empty() && device::is_incompatible(&error) => {
+                    let open = |uri: &String| device::open(Some(uri), &[], adjust, Ok);
+                    let devices = earlier.iter().map(open).chain([Ok(last)]);
+                    initialize(&devices.collect::<Result<Vec<_>>>()?)
+                }
+                outcome => outcome.inspect(|_| {
+                    for uri in earlier {
+                        note!(
+                            "warning: --device={uri} is not used: the module needs only the last"
+                        );
+                    }
+                }),
+            }
+            })?;
+        model.warnings().iter().for_each(|warning| note!("warning: {warning}"));
+        Ok(model)
+    }
+
+    fn initialize(
+        &self,
+        modules: &Modules,
+        parameters: &Parameters,
+        devices: &[Device],
+    ) -> Result<Model> {
+        let mut bar = None;
+        let mut loader = modules.main.loader(&devices[0]).parameters(parameters);
+        loader = loader.progress(|done, total| {
+            if total >= PROGRESS_FROM {
+                bar.get_or_insert_with(|| progress_bar(total)).set_position(done);
+            }
+        });
+        loader = modules.libraries.iter().fold(loader, |loader, library| loader.link(library));
+        loader = devices[1..].iter().fold(loader, |loader, it| loader.add_device(&it.queue(0)));
+        if self.early_launch {
+            loader = loader.early_launch();
         }
-    });
-    if uses_collectives(module) {
-        loader = loader.channel(&collectives::connect(device)?);
+        if let Some(timeout) = self.timeout {
+            loader = loader.timeout(timeout);
+        }
+        if modules.use_collectives() {
+            loader = loader.channel(&collectives::connect(&devices[0])?);
+        }
+        // SAFETY: a module is a program, and the user has asked for these to be run.
+        Ok(unsafe { loader.load() }?)
     }
-    // SAFETY: a module is a program, and the user has asked for this one to be run.
-    Ok(unsafe { loader.load() }?)
-}
 
-/// Reads the module at `path`, where `-` is standard input.
-pub(crate) fn read(path: &Path) -> Result<Module> {
-    if path != "-" {
-        return Ok(Module::open(path)?);
+    /// Waits for a call, but no longer than `--timeout` allows.
+    pub(crate) fn wait(&self, outputs: &Outputs) -> hal_core::Result<()> {
+        self.timeout.map_or_else(|| outputs.wait(), |timeout| outputs.wait_timeout(timeout))
     }
-    let mut bytes = Vec::new();
-    io::stdin().read_to_end(&mut bytes)?;
-    Module::new(bytes).context("standard input")
+
+    /// Does so only if `--print_statistics` asks.
+    pub(crate) fn print_statistics(&self, device: &Device) {
+        if self.print_statistics != Some(true) {
+            return;
+        }
+        for (name, kind) in [("device", MemoryKind::Device), ("pinned", MemoryKind::Pinned)] {
+            let stats = device.memory_stats(kind);
+            let [peak, used, pooled] =
+                [stats.peak, stats.used, stats.pooled].map(|it| bytes(it as u64));
+            note!("{name} memory: {peak} at its peak, {used} in use, {pooled} pooled");
+        }
+    }
 }
 
 /// The functions that the module's author wrote, without those that the compiler adds.
 pub(crate) fn own_functions(module: &Module) -> impl Iterator<Item = &Function> {
     let is_added = |name: &str| name.starts_with("__") || name.contains('$');
     module.functions().iter().filter(move |function| !is_added(function.name()))
-}
-
-pub(crate) fn uses_collectives(module: &Module) -> bool {
-    module.imports().any(|import| import == "hal.channel.create")
 }
 
 /// A bar that shows only on a terminal, and clears itself when it is dropped.

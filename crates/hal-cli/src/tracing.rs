@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result};
 use hal_trace::{Level, Options, Trace};
 
+use crate::advice::Advisor;
 use crate::draft::Draft;
 use crate::interrupt;
 use crate::terminal::note;
@@ -43,6 +44,7 @@ struct Running {
     trace: Trace,
     /// If `--trace` names a file that exists: its successor, and its name.
     replacement: Option<(Draft, PathBuf)>,
+    advisor: Option<Advisor>,
 }
 
 /// The process's trace, which is finished by the work's end or by a signal, whichever comes first.
@@ -76,6 +78,16 @@ impl Tracing {
         }
     }
 
+    /// Says that a model is loaded, so that the profile is of its calls alone.
+    pub(crate) fn begin_calls(&self, advisor: impl FnOnce() -> Advisor) {
+        if self.profile
+            && let Some(running) = &mut *running()
+        {
+            running.trace.restart_profile();
+            running.advisor = Some(advisor());
+        }
+    }
+
     fn start(&self) -> Result<Running> {
         let mut options = Options::new().level(match self.trace_level {
             Detail::Commands => Level::Commands,
@@ -98,7 +110,7 @@ impl Tracing {
         if self.profile {
             options = options.profile();
         }
-        Ok(Running { trace: options.start()?, replacement })
+        Ok(Running { trace: options.start()?, replacement, advisor: None })
     }
 }
 
@@ -106,6 +118,9 @@ impl Running {
     fn finish(self) -> Result<()> {
         let report = self.trace.finish()?;
         report.to_string().lines().for_each(|line| note!("{line}"));
+        for hint in self.advisor.iter().flat_map(|advisor| advisor.hints(&report.rows)) {
+            note!("hint: {hint}");
+        }
         let commit =
             |(draft, path): (Draft, PathBuf)| draft.commit().with_context(|| failure(&path));
         self.replacement.map_or(Ok(()), commit)

@@ -163,9 +163,9 @@ fn inspect_shows_modules_and_cuda_executables() {
 fn names_from_files_cannot_control_the_terminal() {
     let sandbox = sandbox();
     sandbox.write("w", safetensors("é\x1b[2J\n\u{9b}\u{202e}", &[0.0; 512]));
-    sandbox
-        .hal("inspect w")
-        .prints("1 parameter, 2.0 KiB\n     2.0 KiB  é\\u001b[2J\\u000a\\u009b\\u202e\n");
+    sandbox.hal("inspect w").prints(
+        "1 parameter, 2.0 KiB\n     2.0 KiB  é\\u001b[2J\\u000a\\u009b\\u202e  F32 [512]\n",
+    );
     sandbox.write("flags", "--\u{9b}2J");
     sandbox.hal("run --flagfile=flags").refuses("--\\u009b2J");
 }

@@ -29,6 +29,7 @@ pub(crate) enum Record {
     Host(Activity, Span),
     Executed { track: Track, spans: Vec<Span>, labels: Vec<Arc<Label>> },
     Memory(Block),
+    RestartProfile,
 }
 
 /// Nanoseconds since the trace began, and the index of the span around this one.
@@ -74,6 +75,10 @@ impl Collector {
 
     pub(crate) fn take(&self) -> Backlog {
         std::mem::take(&mut self.lock())
+    }
+
+    pub(crate) fn restart_profile(&self) {
+        self.lock().records.push(Record::RestartProfile);
     }
 
     pub(crate) fn close(&self) {

@@ -122,6 +122,14 @@ impl Trace {
         Ok(Self(Some(Running { installed, collector, writer })))
     }
 
+    /// Leaves the work that has finished so far out of the profile, such as loading a model. The
+    /// timelines keep it.
+    pub fn restart_profile(&self) {
+        if let Some(running) = &self.0 {
+            running.collector.restart_profile();
+        }
+    }
+
     /// Stops tracing and completes the outputs. See the [crate's example](crate).
     ///
     /// # Errors

@@ -51,6 +51,8 @@ pub struct Row {
     pub median: Duration,
     /// `total` as a fraction of all rows' totals. Zones that overlap each count in full.
     pub share: f64,
+    /// The workgroups in the largest of their grids, if they are direct dispatches.
+    pub workgroups: Option<u64>,
 }
 
 impl fmt::Display for Report {
@@ -77,6 +79,7 @@ pub(crate) struct Profile(HashMap<(String, ZoneKind), Tally>);
 #[derive(Default)]
 struct Tally {
     total: u64,
+    workgroups: Option<u64>,
     /// How often each duration was seen, in nanoseconds cut to three significant digits.
     counts: BTreeMap<u64, u64>,
 }
@@ -87,7 +90,11 @@ impl Profile {
             let is_innermost = spans.get(index + 1).is_none_or(|next| next.parent != Some(index));
             if is_innermost {
                 let key = (label.name.clone(), label.kind);
-                self.0.entry(key).or_default().add(span.end - span.start);
+                let tally = self.0.entry(key).or_default();
+                tally.add(span.end - span.start);
+                let volume =
+                    |grid: [u32; 3]| grid.map(u64::from).into_iter().fold(1, u64::saturating_mul);
+                tally.workgroups = tally.workgroups.max(label.grid.map(volume));
             }
         }
     }
@@ -101,6 +108,7 @@ impl Profile {
             total: Duration::from_nanos(tally.total),
             median: Duration::from_nanos(tally.median()),
             share: tally.total as f64 / all as f64,
+            workgroups: tally.workgroups,
         });
         let mut rows: Vec<_> = rows.collect();
         rows.sort_by_cached_key(|row| (Reverse(row.total), row.name.clone()));
@@ -155,6 +163,7 @@ mod tests {
             total: Duration::from_micros(4500),
             median: Duration::from_micros(12),
             share: 0.25,
+            workgroups: None,
         };
         let expected = [
             "    calls      total     median   share  name",

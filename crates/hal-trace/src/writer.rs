@@ -96,6 +96,9 @@ impl Writer {
                     profile.add(&spans, &labels);
                 }
             }
+            Record::RestartProfile => {
+                self.profile.iter_mut().for_each(|it| *it = Profile::default())
+            }
             Record::Memory(block) => {
                 if let Some(used) = self.pools.entry(block.pool).or_default().apply(&block) {
                     self.timelines.iter_mut().for_each(|timeline| timeline.memory(&block, used));

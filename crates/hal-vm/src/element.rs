@@ -143,7 +143,8 @@ impl ElementType {
     /// The bytes that a tensor of this shape takes. Elements of under a byte are packed.
     ///
     /// # Errors
-    /// If the size overflows.
+    ///
+    /// `OutOfRange` if the size overflows.
     pub fn byte_len(self, shape: &[usize]) -> Result<usize> {
         if shape.contains(&0) {
             return Ok(0);

@@ -18,13 +18,23 @@
 //!
 //! - A [`Module`] is a verified file. It lists its [`Function`]s, and needs no device.
 //! - A [`Model`] is a module loaded on one queue of a device, with its weights and its state.
-//!   [`Loader`] gives it [`Parameters`] and a channel, and [`Model::fork`] adds a caller.
+//!   [`Loader`] gives it [`Parameters`], other modules, your own functions and its limits, and
+//!   [`Model::fork`] adds a caller.
 //! - A call returns [`Outputs`] as soon as its work is submitted. Wait for them, `.await` them,
 //!   read a [`Tensor`], or pass them to the next call.
+//!
+//! # How it works
+//!
+//! A module is a program for the host that drives the device: its bytecode records command buffers
+//! of the kernels inside it, and submits them. `vm` verifies and interprets that bytecode, and knows
+//! nothing of devices. `host` has the functions that the bytecode imports, on hal-core's public API.
+//! With static shapes the recording happens once, as the module loads, and a call is one replay.
 
 mod bytes;
 mod element;
+mod function;
 mod host;
+mod loader;
 mod model;
 mod module;
 mod parameters;
@@ -39,8 +49,11 @@ mod generated {
 }
 
 pub use element::{Element, ElementKind, ElementType};
-pub use model::{Loader, Model};
-pub use module::{EmbeddedExecutable, Function, Module};
+pub use function::{Function, ValueInfo};
+pub use host::Stopper;
+pub use loader::Loader;
+pub use model::Model;
+pub use module::{EmbeddedExecutable, Module};
 pub use parameters::{ParameterInfo, Parameters};
 pub use tensor::Tensor;
 pub use value::{Outputs, OutputsFuture, Value};

@@ -1,31 +1,52 @@
-//! A module on a device: loading it, calling it, and adding callers.
+//! A module on a device: calling it, and adding callers.
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
-use hal_core::{Channel, Device, Queue, Result, ensure};
+use hal_core::{ErrorKind, Queue, Result, ensure};
 
 use crate::host::{Fence, Runtime};
-use crate::vm::{Globals, Slot, Stack};
-use crate::{Function, Module, Outputs, Parameters, Value, value};
+use crate::vm::{Entry, Instance, Slot, Stack};
+use crate::{Function, Module, Outputs, Stopper, Value, value};
 
 /// A [`Module`] loaded on a device, with its weights and the state that it keeps between calls.
 ///
 /// Its calls run in order on one queue. For calls that run at once, [`fork`](Self::fork) it.
+///
+/// ```
+/// # use hal_vm::{Module, Tensor};
+/// # fn main() -> hal_core::Result<()> {
+/// # let device = cpu_hal::open("cpu")?;
+/// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/model.vmfb");
+/// // SAFETY: we compiled this module, and trust its kernels.
+/// let model = unsafe { Module::open(path)?.load(&device)? };
+///
+/// let mut caller = model.fork(&device.queue(1))?;
+/// let x = Tensor::from_slice(&device, &[1, 2], &[3, 4])?;
+/// let thread = std::thread::spawn(move || caller.call("square", &[x.into()]));
+/// assert_eq!(thread.join().unwrap()?.tensor(0)?.to_vec::<i32>()?, [9, 16]);
+/// # Ok(()) }
+/// ```
 pub struct Model {
     module: Module,
-    globals: Globals,
+    /// Those of the modules that were linked, and last its own.
+    instances: Vec<Instance>,
     stack: Stack,
     runtime: Runtime,
 }
 
 impl Model {
+    pub(crate) fn new(module: Module, instances: Vec<Instance>, runtime: Runtime) -> Self {
+        Self { module, instances, stack: Stack::default(), runtime }
+    }
+
     /// The module that it runs.
     pub fn module(&self) -> &Module {
         &self.module
     }
 
-    /// The queue that its calls run on.
+    /// The queue that its calls run on: with several devices, the first one's.
     pub fn queue(&self) -> &Queue {
         self.runtime.schedule.queue()
     }
@@ -36,42 +57,91 @@ impl Model {
     /// shape, or to return a scalar. So `f` and `f$async` behave alike. Inputs may be the
     /// unfinished outputs of any model on this device.
     ///
-    /// Wrong inputs are refused here. A failure on the device comes from the [`Outputs`]; if the
-    /// call was to change the model's state, all later calls fail with it too.
+    /// # Errors
+    ///
+    /// - `NotFound` if there is no such function.
+    /// - `InvalidArgument` for a wrong input, which is named by its position.
+    /// - `DeadlineExceeded` past the [timeout](Self::set_timeout), and `Cancelled` if it is
+    ///   [stopped](Self::stopper).
+    /// - Whatever the program fails with.
+    ///
+    /// A failure on the device comes from the [`Outputs`]. If a call that was to change the model's
+    /// state fails there, or is cut off after it has begun to, all later calls fail with it too.
     pub fn call(&mut self, function: &str, inputs: &[Value]) -> Result<Outputs> {
-        let Self { module, globals, stack, runtime } = self;
+        let Self { module, instances, stack, runtime } = self;
         let function = module.function(function)?;
-        let mut call = || {
-            let signal = pass(function, inputs, stack, runtime)?;
-            globals.written = false;
-            let ran = stack.run(module.program(), function.export.function, globals, runtime);
-            if globals.written {
-                runtime.schedule.note_state_written()?;
-            }
-            ran?;
-            if let Some(signal) = signal {
-                runtime.schedule.follow_fence(&signal)?;
-            }
-            Outputs::new(stack.values.drain(..), function.outputs(), runtime.schedule.end_call()?)
-        };
-        call().map_err(|cause| cause.context(function.name()))
+        let outputs = call(function, inputs, instances, stack, runtime);
+        outputs.map_err(|cause| cause.context(function.name()))
+    }
+
+    /// Limits how long each later [`call`](Self::call) may compute or wait on the host.
+    ///
+    /// A call returns before its work has run: [`Outputs::wait_timeout`] limits the wait for that.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.runtime.schedule.watch.timeout = timeout;
+    }
+
+    /// A handle by which another thread can stop its calls, but not its forks'.
+    pub fn stopper(&self) -> Stopper {
+        self.runtime.schedule.watch.stopper()
     }
 
     /// Makes another caller, whose calls run on `queue` of the same device.
     ///
     /// The two share their weights, kernels and recorded commands. The new one starts with a copy
     /// of this one's state, which is made once the calls so far have finished. They also share any
-    /// channel, so calls that use collectives must not overlap.
+    /// channel, so calls that use collectives must not overlap, and the queues of further devices.
+    ///
+    /// # Errors
+    ///
+    /// `queue` is of another device; there is no room for the copy; or a failed call has spoilt the
+    /// state.
     pub fn fork(&self, queue: &Queue) -> Result<Self> {
-        let mut globals = self.globals.clone();
-        let runtime = self.runtime.fork(queue, &mut globals.refs)?;
-        Ok(Self { module: self.module.clone(), globals, stack: Stack::default(), runtime })
+        let mut instances = self.instances.clone();
+        let globals = instances.iter_mut().flat_map(|instance| &mut instance.globals.refs);
+        let runtime = self.runtime.fork(queue, globals)?;
+        Ok(Self::new(self.module.clone(), instances, runtime))
+    }
+
+    /// What is allowed but probably a mistake, for its user to read: each parameter that is longer
+    /// than the module has read, as one of a wider type would be.
+    pub fn warnings(&self) -> Vec<String> {
+        self.runtime.warnings()
     }
 
     /// How many of a test module's `check` assertions have run. A false one fails its call.
     pub fn checks(&self) -> u64 {
         self.runtime.checks
     }
+}
+
+fn call(
+    function: &Function,
+    inputs: &[Value],
+    instances: &mut [Instance],
+    stack: &mut Stack,
+    runtime: &mut Runtime,
+) -> Result<Outputs> {
+    let signal = pass(function, inputs, stack, runtime)?;
+    instances.iter_mut().for_each(|instance| instance.globals.written = false);
+    let entry = Entry { instance: instances.len() - 1, function: function.export.function };
+    let ran = stack.run(instances, entry, runtime);
+
+    let schedule = &mut runtime.schedule;
+    if instances.iter().any(|instance| instance.globals.written) {
+        match &ran {
+            Err(cause) if schedule.watch.check().is_err() => schedule.note_state_torn(cause),
+            _ => schedule.note_state_written()?,
+        }
+    }
+    ran.map_err(|cause| match cause.kind() {
+        ErrorKind::InvalidArgument => function.wrong_input(inputs).unwrap_or(cause),
+        _ => cause,
+    })?;
+    if let Some(signal) = signal {
+        schedule.follow_fence(&signal)?;
+    }
+    Outputs::new(stack.values.drain(..), function.outputs(), schedule.end_call()?)
 }
 
 /// Starts a call with its inputs. Returns the fence that an asynchronous function will signal.
@@ -81,9 +151,10 @@ fn pass(
     stack: &mut Stack,
     runtime: &mut Runtime,
 ) -> Result<Option<Arc<Fence>>> {
-    let (wanted, given) = (function.inputs().len(), inputs.len());
+    let wanted = function.inputs().len();
+    let given = inputs.len();
     ensure!(wanted == given, InvalidArgument, "{given} inputs were given, but it takes {wanted}");
-    runtime.schedule.begin_call();
+    runtime.schedule.begin_call()?;
     stack.values.clear();
     for (index, (input, &ty)) in inputs.iter().zip(function.inputs()).enumerate() {
         let slot = value::to_slot(input, ty, &mut runtime.schedule);
@@ -99,80 +170,5 @@ fn pass(
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Model").field(&self.module.name()).field(self.queue()).finish()
-    }
-}
-
-/// The options for loading a [`Module`], from [`Module::loader`].
-#[must_use = "nothing happens until `load` is called"]
-pub struct Loader<'a> {
-    module: &'a Module,
-    device: Device,
-    queue: Queue,
-    parameters: Parameters,
-    channel: Option<Channel>,
-    progress: Box<dyn FnMut(u64, u64) + 'a>,
-}
-
-impl<'a> Loader<'a> {
-    pub(crate) fn new(module: &'a Module, device: &Device) -> Self {
-        Self {
-            module,
-            device: device.clone(),
-            queue: device.queue(0),
-            parameters: Parameters::new(),
-            channel: None,
-            progress: Box::new(|_, _| {}),
-        }
-    }
-
-    /// Supplies the weights that the module keeps outside itself.
-    pub fn parameters(self, parameters: &Parameters) -> Self {
-        Self { parameters: parameters.clone(), ..self }
-    }
-
-    /// Supplies the group of ranks that the module's collectives run over.
-    pub fn channel(self, channel: &Channel) -> Self {
-        Self { channel: Some(channel.clone()), ..self }
-    }
-
-    /// Runs the model on `queue` rather than the device's first.
-    pub fn queue(self, queue: &Queue) -> Self {
-        Self { queue: queue.clone(), ..self }
-    }
-
-    /// Has [`load`](Self::load) call `report` as each weight arrives on the device, with the bytes
-    /// so far and their total.
-    pub fn progress(self, report: impl FnMut(u64, u64) + 'a) -> Self {
-        Self { progress: Box::new(report), ..self }
-    }
-
-    /// Loads the kernels and weights and records the static command buffers, and waits for that.
-    ///
-    /// # Safety
-    ///
-    /// A module is a program with the run of the device and, on a CPU, of this process. Its
-    /// bytecode is verified, but its kernels cannot be: they must be sound as the module dispatches
-    /// them, with all the inputs and parameters that this model and its forks are given.
-    pub unsafe fn load(self) -> Result<Model> {
-        let Self { module, device, queue, parameters, channel, mut progress } = self;
-        ensure!(*queue.device() == device, InvalidArgument, "{queue:?} is not one of {device:?}");
-        let program = module.program();
-        // SAFETY: the caller vouches for the module's kernels.
-        let mut runtime = unsafe { Runtime::link(program, queue, parameters, channel) }?;
-        let (mut globals, mut stack) = (Globals::new(program), Stack::default());
-        if let Some(init) = program.exports.iter().find(|export| export.name == "__init") {
-            ensure!(init.inputs.is_empty(), InvalidArgument, "the module's `__init` takes inputs");
-            stack
-                .run(program, init.function, &mut globals, &mut runtime)
-                .map_err(|cause| runtime.wrong_device(&module.targets()).unwrap_or(cause))?;
-        }
-        runtime.finish_loading(&mut progress)?;
-        Ok(Model { module: module.clone(), globals, stack, runtime })
-    }
-}
-
-impl fmt::Debug for Loader<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Loader").field(&self.module.name()).field(&self.queue).finish()
     }
 }

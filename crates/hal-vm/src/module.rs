@@ -8,20 +8,36 @@ use std::sync::Arc;
 use hal_core::{Device, Error, Result, error};
 
 use crate::bytes::SharedBytes;
-use crate::vm::{Export, Program};
-use crate::{Loader, Model, ValueType};
+use crate::vm::{Export, Program, ShapeFinder};
+use crate::{Function, Loader, Model};
 
 /// A `.vmfb` file from `iree-compile`, verified and decoded. Clones share it.
+///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/model.vmfb");
+/// let module = hal_vm::Module::open(path)?;
+/// assert_eq!(module.targets(), ["cuda", "local"]);
+/// for function in module.functions() {
+///     println!("{function}");
+/// }
+/// # Ok(()) }
+/// ```
+#[doc(alias = "vmfb")]
 #[derive(Clone)]
 pub struct Module(Arc<Inner>);
 
 struct Inner {
-    program: Program,
+    program: Arc<Program>,
     functions: Vec<Function>,
 }
 
 impl Module {
     /// Reads the file at `path`.
+    ///
+    /// # Errors
+    ///
+    /// It cannot be read; or as for [`new`](Self::new).
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let contents = std::fs::read(path).map_err(Error::from);
@@ -30,10 +46,17 @@ impl Module {
 
     /// Verifies a file's `contents`, which it keeps rather than copies: a `Vec`, a memory map, or
     /// the result of `include_bytes!`.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if it is no module or is damaged, and `Incompatible` if its bytecode is of
+    /// another version.
     pub fn new(contents: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
-        let program = Program::load(&SharedBytes::new(contents))?;
+        let program = Arc::new(Program::load(&SharedBytes::new(contents))?);
         let is_public = |export: &&Export| !matches!(&*export.name, "__init" | "__deinit");
-        let functions = program.exports.iter().filter(is_public).map(Function::new).collect();
+        let mut shapes = ShapeFinder::new(&program);
+        let exports = program.exports.iter().filter(is_public);
+        let functions = exports.map(|export| Function::new(export, &mut shapes)).collect();
         Ok(Self(Arc::new(Inner { program, functions })))
     }
 
@@ -48,6 +71,10 @@ impl Module {
     }
 
     /// The function called `name`, which may start with the module's name and a dot.
+    ///
+    /// # Errors
+    ///
+    /// `NotFound`, with the names that there are.
     pub fn function(&self, name: &str) -> Result<&Function> {
         const SHOWN: usize = 16;
         let find = |name: &str| self.functions().iter().find(|function| function.name() == name);
@@ -59,7 +86,7 @@ impl Module {
         })
     }
 
-    /// The runtime functions that it calls, such as `io_parameters.load`.
+    /// The functions outside it that it calls, such as `io_parameters.load`.
     pub fn imports(&self) -> impl Iterator<Item = &str> {
         self.program().imports().iter().map(|import| &*import.name)
     }
@@ -90,6 +117,10 @@ impl Module {
 
     /// Loads it on the first queue of `device`.
     ///
+    /// # Errors
+    ///
+    /// As for [`Loader::load`].
+    ///
     /// # Safety
     ///
     /// As for [`Loader::load`].
@@ -98,7 +129,7 @@ impl Module {
         unsafe { self.loader(device).load() }
     }
 
-    pub(crate) fn program(&self) -> &Program {
+    pub(crate) fn program(&self) -> &Arc<Program> {
         &self.0.program
     }
 }
@@ -106,59 +137,6 @@ impl Module {
 impl fmt::Debug for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Module").field(&self.name()).field(&self.functions()).finish()
-    }
-}
-
-/// An entry point of a [`Module`]. It prints as its signature, with the tensors' shapes and types
-/// where the compiler kept them.
-#[derive(Clone)]
-pub struct Function {
-    pub(crate) export: Export,
-    /// Whether its last two inputs are a fence to wait for and one to signal.
-    pub(crate) takes_fences: bool,
-}
-
-impl Function {
-    fn new(export: &Export) -> Self {
-        let is_async = export.name.ends_with("$async")
-            || export.attribute("iree.abi.model") == Some("coarse-fences");
-        let takes_fences = is_async && export.inputs.ends_with(&[ValueType::Ref; 2]);
-        Self { export: export.clone(), takes_fences }
-    }
-
-    /// The name to call it by.
-    pub fn name(&self) -> &str {
-        &self.export.name
-    }
-
-    /// What a call takes. The two fences of an `$async` function are left out: the call makes them.
-    pub fn inputs(&self) -> &[ValueType] {
-        let all = &self.export.inputs;
-        &all[..all.len() - if self.takes_fences { 2 } else { 0 }]
-    }
-
-    /// What a call returns.
-    pub fn outputs(&self) -> &[ValueType] {
-        &self.export.outputs
-    }
-}
-
-impl fmt::Display for Function {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let declaration = self.export.attribute("iree.abi.declaration");
-        if let Some((_, types)) = declaration.and_then(|it| it.split_once('(')) {
-            return write!(f, "{}({types}", self.name());
-        }
-        let list = |types: &[ValueType]| {
-            types.iter().map(ValueType::to_string).collect::<Vec<_>>().join(", ")
-        };
-        write!(f, "{}({}) -> ({})", self.name(), list(self.inputs()), list(self.outputs()))
-    }
-}
-
-impl fmt::Debug for Function {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

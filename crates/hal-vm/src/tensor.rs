@@ -11,6 +11,16 @@ use crate::{Element, ElementType};
 /// A dense, row-major array on a device, which may still be being computed. Clones share it.
 ///
 /// It prints as its shape and type: `2x3xf32`.
+///
+/// ```
+/// # fn main() -> hal_core::Result<()> {
+/// let device = cpu_hal::open("cpu")?;
+/// let tensor = hal_vm::Tensor::from_slice(&device, &[2, 2], &[1f32, 2.0, 3.0, 4.0])?;
+/// assert_eq!(tensor.to_string(), "2x2xf32");
+/// assert_eq!(tensor.to_vec::<f32>()?, [1.0, 2.0, 3.0, 4.0]);
+/// # Ok(()) }
+/// ```
+#[doc(alias = "buffer view")]
 #[derive(Clone)]
 pub struct Tensor {
     pub(crate) view: Arc<View>,
@@ -19,11 +29,19 @@ pub struct Tensor {
 
 impl Tensor {
     /// Copies `data` to the device.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if `data` does not fill `shape`; or the device has no room for it.
     pub fn from_slice<T: Element>(device: &Device, shape: &[usize], data: &[T]) -> Result<Self> {
         Self::from_bytes(device, T::TYPE, shape, bytemuck::cast_slice(data))
     }
 
     /// Copies little-endian elements to the device.
+    ///
+    /// # Errors
+    ///
+    /// As for [`from_slice`](Self::from_slice).
     pub fn from_bytes(
         device: &Device,
         element: ElementType,
@@ -34,8 +52,13 @@ impl Tensor {
     }
 
     /// Gives a shape and type to the whole of `buffer`, with no copy.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the buffer is of another size than they take.
     pub fn from_buffer(buffer: Buffer, element: ElementType, shape: &[usize]) -> Result<Self> {
-        let (wanted, given) = (element.byte_len(shape)?, buffer.len());
+        let wanted = element.byte_len(shape)?;
+        let given = buffer.len();
         let view =
             View { memory: Arc::new(Memory::external(buffer)), element, shape: shape.into() };
         ensure!(wanted == given, InvalidArgument, "{view} takes {wanted} bytes, not {given}");
@@ -71,6 +94,10 @@ impl Tensor {
 
     /// Waits for its contents and copies them to the host. `T` must
     /// [match](ElementType::matches) its element type.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if it does not; or what the work that computes it failed with.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let wanted = T::TYPE;
         ensure!(self.element_type().matches(wanted), InvalidArgument, "{self} is not of {wanted}");
@@ -78,6 +105,10 @@ impl Tensor {
     }
 
     /// Waits for its contents and copies them to the host, as little-endian elements.
+    ///
+    /// # Errors
+    ///
+    /// What the work that computes it failed with.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         self.download()
     }

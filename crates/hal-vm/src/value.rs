@@ -5,8 +5,9 @@ use std::ops::Deref;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
-use hal_core::{Result, Timepoint, Wait, ensure, error};
+use hal_core::{Result, Timepoint, Wait, error};
 
 use crate::host::{Memory, Points, Schedule, View};
 use crate::vm::{Bytes, Item, List, Ref, Slot, Word, downcast};
@@ -57,6 +58,19 @@ impl From<&Tensor> for Value {
 /// The results of a [call](crate::Model::call), whose tensors may still be being computed.
 ///
 /// It is a slice of [`Value`]s. Awaiting it gives it back when the call has finished.
+///
+/// ```
+/// # use hal_vm::{Module, Tensor};
+/// # fn main() -> hal_core::Result<()> {
+/// # let device = cpu_hal::open("cpu")?;
+/// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/model.vmfb");
+/// # let mut model = unsafe { Module::open(path)?.load(&device)? };
+/// let x = Tensor::from_slice(&device, &[1, 2], &[3, 4])?;
+/// let outputs = model.call("square", &[x.into()])?;
+/// outputs.wait_timeout(std::time::Duration::from_secs(60))?;
+/// assert_eq!(outputs.tensor(0)?.to_vec::<i32>()?, [9, 16]);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Outputs {
     values: Vec<Value>,
@@ -69,22 +83,33 @@ impl Outputs {
         types: &[ValueType],
         ready: Points,
     ) -> Result<Self> {
-        let value = |(slot, ty): (Slot, &ValueType)| match (slot, ty) {
-            (Slot::Ref(reference), _) => from_ref(reference, &ready, 0),
-            (Slot::Bits(bits), ValueType::I32) => Ok(Value::I32(Word::from_word(bits))),
-            (Slot::Bits(bits), ValueType::F32) => Ok(Value::F32(Word::from_word(bits))),
-            (Slot::Bits(bits), ValueType::F64) => Ok(Value::F64(Word::from_word(bits))),
-            (Slot::Bits(bits), _) => Ok(Value::I64(Word::from_word(bits))),
-        };
-        Ok(Self { values: slots.zip(types).map(value).collect::<Result<_>>()?, ready })
+        let values = slots.zip(types).map(|(slot, &ty)| from_slot(slot, ty, &ready));
+        Ok(Self { values: values.collect::<Result<_>>()?, ready })
     }
 
     /// Blocks until the call has finished on the device.
+    ///
+    /// # Errors
+    ///
+    /// What the call's work failed with, or the work that made its inputs.
     pub fn wait(&self) -> Result<()> {
         Timepoint::all(&self.ready).wait()
     }
 
+    /// Like [`wait`](Self::wait), for at most `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// Also `DeadlineExceeded`. The work goes on, and can be waited for again.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
+        Timepoint::all(&self.ready).wait_timeout(timeout)
+    }
+
     /// Output `index`, which must be a tensor.
+    ///
+    /// # Errors
+    ///
+    /// `OutOfRange` if there is none, and `InvalidArgument` if it is something else.
     pub fn tensor(&self, index: usize) -> Result<&Tensor> {
         match self.get(index) {
             Some(Value::Tensor(tensor)) => Ok(tensor),
@@ -172,8 +197,7 @@ fn to_item(value: &Value, schedule: &mut Schedule, depth: usize) -> Result<Item>
         Value::F32(value) => Item::F32(*value),
         Value::F64(value) => Item::F64(*value),
         Value::Tensor(tensor) => {
-            let (theirs, ours) = (tensor.buffer().device(), schedule.device());
-            ensure!(theirs == ours, InvalidArgument, "the tensor is on {theirs:?}, not {ours:?}");
+            schedule.queue_on(tensor.buffer().device())?;
             schedule.follow(&tensor.ready);
             Item::Ref(Some(tensor.view.clone()))
         }
@@ -184,6 +208,17 @@ fn to_item(value: &Value, schedule: &mut Schedule, depth: usize) -> Result<Item>
             Item::Ref(Some(Arc::new(List::new(items.collect::<Result<_>>()?))))
         }
         Value::Null => Item::Ref(None),
+    })
+}
+
+/// Converts a value of the program's, whose tensors are computed when `ready` is reached.
+pub(crate) fn from_slot(slot: Slot, ty: ValueType, ready: &Points) -> Result<Value> {
+    Ok(match (slot, ty) {
+        (Slot::Ref(reference), _) => from_ref(reference, ready, 0)?,
+        (Slot::Bits(bits), ValueType::I32) => Value::I32(Word::from_word(bits)),
+        (Slot::Bits(bits), ValueType::F32) => Value::F32(Word::from_word(bits)),
+        (Slot::Bits(bits), ValueType::F64) => Value::F64(Word::from_word(bits)),
+        (Slot::Bits(bits), _) => Value::I64(Word::from_word(bits)),
     })
 }
 
@@ -216,7 +251,7 @@ fn from_ref(reference: Ref, ready: &Points, depth: usize) -> Result<Value> {
     Ok(Value::Tensor(Tensor { view, ready: ready.clone() }))
 }
 
-fn describe(value: &Value) -> String {
+pub(crate) fn describe(value: &Value) -> String {
     match value {
         Value::I32(value) => format!("the i32 {value}"),
         Value::I64(value) => format!("the i64 {value}"),

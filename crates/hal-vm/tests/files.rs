@@ -1,7 +1,7 @@
 //! What a module tells of itself, and files that are not what they should be.
 
 use hal_core::{Error, ErrorKind};
-use hal_vm::{Module, ValueType};
+use hal_vm::{ElementType, Module, ValueType};
 
 const MODEL: &[u8] = include_bytes!("fixtures/model.vmfb");
 const SCRIPT: &[u8] = include_bytes!("fixtures/script.vmfb");
@@ -54,6 +54,28 @@ fn a_module_lists_its_functions_targets_and_executables() {
     }
     let script = Module::new(bare(SCRIPT)).unwrap();
     assert_eq!(script.function("gcd").unwrap().to_string(), "gcd(i64, i64) -> (i64)");
+}
+
+#[test]
+fn a_function_tells_its_tensors_whether_or_not_they_are_declared() {
+    let imported = Module::new(include_bytes!("fixtures/imported.vmfb")).unwrap();
+    for name in ["scale", "scale$async"] {
+        let tensors = "(tensor<?x3xf32>, tensor<3xi64>)";
+        let function = imported.function(name).unwrap();
+        assert_eq!(function.to_string(), format!("{name}{tensors} -> {tensors}"));
+        assert_eq!(function.output_info()[0].shape(), Some(&[None, Some(3)][..]));
+        assert_eq!(function.input_info()[1].element_type(), Some(ElementType::I64));
+    }
+
+    // This one only passes its input on, and asserts nothing.
+    let application = Module::new(include_bytes!("fixtures/application.vmfb")).unwrap();
+    let x = &application.function("main").unwrap().input_info()[0];
+    assert_eq!((x.name(), x.shape()), (None, Some(&[Some(4)][..])));
+
+    let library = Module::new(include_bytes!("fixtures/library.vmfb")).unwrap();
+    assert_eq!(library.function("step").unwrap().output_info()[0].name(), Some("y"));
+    let model = Module::new(MODEL).unwrap();
+    assert_eq!(model.function("pick").unwrap().input_info()[1].shape(), None);
 }
 
 #[test]

@@ -41,8 +41,7 @@ pub(crate) fn take(file: &mut impl Source) -> Result<Array> {
     let header = &take_header(file)?;
     let descr = field(header, "descr")?;
     let (order, code) = descr.trim_matches(['\'', '"']).split_at_checked(1).unwrap_or_default();
-    let Some(&(_, element)) = TYPES.iter().find(|entry| entry.0 == code && "<>|=".contains(order))
-    else {
+    let Some(element) = element_type(code).filter(|_| "<>|=".contains(order)) else {
         bail!("NumPy's type {descr} is not supported: only booleans and plain numbers are");
     };
     let shape = field(header, "shape")?;
@@ -61,6 +60,17 @@ pub(crate) fn take(file: &mut impl Source) -> Result<Array> {
         other => bail!("bad fortran_order {other:?}"),
     }
     Ok(array)
+}
+
+fn element_type(code: &str) -> Option<ElementType> {
+    match code {
+        // ml_dtypes saves this one as a float, and its other types as plain bytes.
+        "f1" => "f8E5M2".parse().ok(),
+        _ if code.starts_with('V') => {
+            format!("*{}", code[1..].parse::<u8>().ok()?.checked_mul(8)?).parse().ok()
+        }
+        _ => TYPES.iter().find(|entry| entry.0 == code).map(|entry| entry.1),
+    }
 }
 
 fn take_header(file: &mut impl Source) -> Result<String> {
@@ -125,8 +135,12 @@ pub(crate) fn header(ty: &ArrayType) -> Result<Vec<u8>> {
         kind => kind,
     };
     let is_same = |other: ElementType| other.kind() == kind && other.matches(ty.element);
-    let Some((code, _)) = TYPES.iter().find(|entry| is_same(entry.1)) else {
-        bail!("NumPy has no type for {}; write a raw file, such as @out.bin", ty.element);
+    let code = match (TYPES.iter().find(|entry| is_same(entry.1)), ty.element_size()) {
+        (Some(&(code, _)), _) => code.to_owned(),
+        (None, Some(size)) if matches!(kind, ElementKind::Float | ElementKind::Opaque) => {
+            format!("V{size}")
+        }
+        _ => bail!("NumPy has no type for {}; write a raw file, such as @out.bin", ty.element),
     };
     let order = if ty.element.bits() == 8 { '|' } else { '<' };
     let sizes: Vec<_> = ty.shape.iter().map(usize::to_string).collect();
@@ -173,7 +187,7 @@ mod tests {
     fn other_types_are_refused_by_name() {
         let starts = (0..UNSUPPORTED.len()).filter(|&at| UNSUPPORTED[at..].starts_with(MAGIC));
         let errors: Vec<_> = starts.map(|at| take(&mut &UNSUPPORTED[at..]).unwrap_err()).collect();
-        let names = ["'<U2'", "'<M8[s]'", "[('shape', '<f4'), ('n', '<i4')]", "'|V2'"];
+        let names = ["'<U2'", "'<M8[s]'", "[('shape', '<f4'), ('n', '<i4')]", "'|S2'"];
         assert_eq!(errors.len(), names.len());
         for (error, name) in errors.iter().zip(names) {
             assert!(error.to_string().contains(&format!("{name} is not supported")), "{error}");
@@ -183,7 +197,7 @@ mod tests {
     #[test]
     fn we_write_the_header_that_numpy_does() {
         assert_eq!(header(&"2x3xf32".parse().unwrap()).unwrap(), SUPPORTED[..128]);
-        assert!(header(&"2xbf16".parse().unwrap()).is_err());
+        assert!(header(&"2xi4".parse().unwrap()).is_err());
         for text in ["i1=1", "1xsi8=-1", "2xui16=1 2", "0xf64="] {
             let array = array(text).unwrap();
             let read = take(&mut &[header(&array.ty).unwrap(), array.bytes.clone()].concat()[..]);

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use hal_core::{KernelInfo, Param};
-use hal_vm::{Module, Parameters};
+use hal_vm::Module;
+use hal_weights::{Format, Weights};
 
 use crate::terminal::{bytes, count, say};
 use crate::{device, executable};
@@ -14,7 +15,8 @@ use crate::{device, executable};
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub(crate) struct Args {
-    /// A CUDA executable, a CPU library, a .vmfb module, or an .irpa or .safetensors file.
+    /// A CUDA executable, a CPU library, a .vmfb module, or weights: an .irpa, .safetensors or
+    /// .gguf file, or a sharded checkpoint's index or folder.
     file: PathBuf,
     /// List the kernels of CPU libraries too. They tell only when their code is run.
     #[arg(long)]
@@ -23,30 +25,44 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let path = || args.file.display().to_string();
+    if args.file.is_dir() || has_extension(&args.file, &["json"]) {
+        return weights(&args.file);
+    }
     // Weights can be larger than memory, so look before reading on.
-    let (mut file, mut contents) = (File::open(&args.file).with_context(path)?, Vec::new());
+    let mut file = File::open(&args.file).with_context(path)?;
+    let mut contents = Vec::new();
     file.by_ref().take(16).read_to_end(&mut contents).with_context(path)?;
-    if Parameters::recognizes(&contents) {
-        return parameters(&args.file);
+    if Format::detect(&contents).is_some() {
+        return weights(&args.file);
     }
     file.read_to_end(&mut contents).with_context(path)?;
     let is_module = contents.starts_with(b"PK") || contents.get(8..12) == Some(b"IREE");
     if is_module {
         module(args, &Module::new(contents).with_context(path)?)
     } else {
-        executable(args, &contents).with_context(path)
+        // What is named like weights has a better reason why it is not.
+        executable(args, &contents).with_context(path).or_else(|error| {
+            let is_named_so = has_extension(&args.file, &["safetensors", "gguf", "irpa"]);
+            if is_named_so { weights(&args.file) } else { Err(error) }
+        })
     }
 }
 
-fn parameters(path: &Path) -> Result<()> {
-    let mut parameters = Parameters::new();
-    // SAFETY: like any tool that maps its inputs, we rely on the user to leave them alone.
-    unsafe { parameters.map_file("", path) }?;
-    let total = parameters.entries().fold(0u64, |total, entry| total.saturating_add(entry.size));
-    say!("{}, {}", count(parameters.entries().count(), "parameter"), bytes(total))?;
-    for entry in parameters.entries() {
-        let splat = entry.splat.map(|pattern| format!("  (filled with {pattern:02x?})"));
-        say!("{:>12}  {}{}", bytes(entry.size), entry.key, splat.unwrap_or_default())?;
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    path.extension().is_some_and(|it| extensions.iter().any(|known| it.eq_ignore_ascii_case(known)))
+}
+
+fn weights(path: &Path) -> Result<()> {
+    let weights = Weights::open(path)?;
+    let tensors = weights.tensors();
+    let total = tensors.iter().fold(0u64, |total, tensor| total.saturating_add(tensor.size()));
+    say!("{}: {}, {}", weights.format(), count(tensors.len(), "parameter"), bytes(total))?;
+    for tensor in tensors {
+        let layout = tensor.data_type().zip(tensor.shape());
+        let layout = layout.map(|(data_type, shape)| format!("  {data_type} {shape:?}"));
+        let splat = tensor.splat().map(|pattern| format!("  (filled with {pattern:02x?})"));
+        let details: String = layout.into_iter().chain(splat).collect();
+        say!("{:>12}  {}{details}", bytes(tensor.size()), tensor.name())?;
     }
     Ok(())
 }

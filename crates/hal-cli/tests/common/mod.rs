@@ -104,13 +104,11 @@ pub(crate) fn safetensors(key: &str, values: &[f32]) -> Vec<u8> {
 }
 
 pub(crate) fn digits_match_scikit_learn(sandbox: &Sandbox) {
-    sandbox
-        .hal(
-            "run --flagfile=models/digits/run.flags --device=DEVICE \
-              --expected_output=10xi32=0 1 2 3 4 5 6 7 8 9 \
-              --expected_output=@models/digits/confidence.npy",
-        )
-        .prints("[SUCCESS]");
+    let line = "run --flagfile=models/digits/run.flags --device=DEVICE \
+                 --expected_output=10xi32=0 1 2 3 4 5 6 7 8 9 \
+                 --expected_output=@models/digits/confidence.npy";
+    sandbox.hal(line).prints("[SUCCESS]");
+    sandbox.hal(&format!("{line} --early-launch")).prints("[SUCCESS]");
 }
 
 pub(crate) fn dynamic_shapes_give_results_of_any_size(sandbox: &Sandbox) {
@@ -156,4 +154,5 @@ pub(crate) fn bench_counts_and_traces_every_callers_calls(sandbox: &Sandbox) {
     assert!(row.split_whitespace().any(|cell| cell == "24"), "{row}");
     let trace: serde_json::Value = serde_json::from_slice(&sandbox.read("trace.json")).unwrap();
     assert_eq!(trace.to_string().matches(kernel).count(), 24);
+    assert!(!ran.stderr.contains("  copy\n"), "loading is left out: {}", ran.stderr);
 }

@@ -1,11 +1,11 @@
 //! `hal.allocator.*` and `hal.buffer.*`: untyped device memory.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use hal_core::{Buffer, Device, MemoryKind, Queue, Result, Timepoint, ensure, error};
+use hal_core::{Buffer, Device, MemoryKind, Result, Timepoint, ensure, error};
 
 use super::schedule::Fences;
-use super::{Runtime, View};
+use super::{Runtime, Upload, View};
 use crate::bytes::{SharedBytes, little_endian, span};
 use crate::vm::{Args, Bytes, Slot, downcast, objects};
 
@@ -16,12 +16,25 @@ pub(super) const WHOLE: u64 = u64::MAX;
 #[derive(Debug)]
 pub(crate) struct Memory {
     pub(crate) buffer: Buffer,
-    /// The allocation, and where `buffer` starts in it.
-    pub(super) whole: Buffer,
+    pub(super) allocation: Arc<Allocation>,
+    /// Where `buffer` starts in it.
     pub(super) offset: usize,
-    /// Written only while the module loads, so that forks can share it.
+}
+
+#[derive(Debug)]
+pub(crate) struct Allocation {
+    pub(super) whole: Buffer,
+    /// Written only while the module loads, so that forks and other models can share it.
     pub(super) constant: bool,
     pub(super) from_alloca: bool,
+    /// If it holds a weight that other models may share, the end of its upload.
+    pub(super) uploaded: OnceLock<Timepoint>,
+}
+
+impl Allocation {
+    pub(super) fn new(whole: Buffer) -> Self {
+        Self { whole, constant: false, from_alloca: false, uploaded: OnceLock::new() }
+    }
 }
 
 objects!(Memory => "hal.buffer");
@@ -47,14 +60,23 @@ impl Request {
     }
 
     pub(super) fn allocate(self, device: &Device, len: u64) -> Result<Memory> {
-        let buffer = device.allocate_in(self.kind, len as usize)?;
-        Ok(Memory { constant: self.constant, ..Memory::external(buffer) })
+        device.allocate_in(self.kind, len as usize).map(|buffer| self.grant(buffer))
+    }
+
+    /// `whole` as the memory that was asked for.
+    pub(super) fn grant(self, whole: Buffer) -> Memory {
+        Memory::all_of(Allocation { constant: self.constant, ..Allocation::new(whole) })
     }
 }
 
 impl Memory {
-    pub(crate) fn external(buffer: Buffer) -> Self {
-        Self { whole: buffer.clone(), buffer, offset: 0, constant: false, from_alloca: false }
+    pub(crate) fn external(whole: Buffer) -> Self {
+        Self::all_of(Allocation::new(whole))
+    }
+
+    pub(super) fn all_of(allocation: impl Into<Arc<Allocation>>) -> Self {
+        let allocation = allocation.into();
+        Self { buffer: allocation.whole.clone(), allocation, offset: 0 }
     }
 
     /// The argument at `position`, if not null. A caller's tensor stands for its buffer.
@@ -84,8 +106,11 @@ impl Memory {
         if offset == 0 && len == self.buffer.len() as u64 {
             return Ok(self);
         }
-        let (buffer, whole) = (self.slice(offset, len)?, self.whole.clone());
-        Ok(Arc::new(Self { buffer, whole, offset: self.offset + offset as usize, ..*self }))
+        Ok(Arc::new(Self {
+            buffer: self.slice(offset, len)?,
+            allocation: self.allocation.clone(),
+            offset: self.offset + offset as usize,
+        }))
     }
 }
 
@@ -97,33 +122,37 @@ impl Runtime {
         bytes: SharedBytes,
         target: &Buffer,
     ) -> Result<Timepoint> {
-        let done = self.schedule.send(fences, |queue: &Queue| queue.upload(bytes, target))?;
+        let upload = self.schedule.queue_on(target.device())?.upload(bytes, target);
+        let done = self.schedule.send(fences, upload)?;
         if let Some(loading) = &mut self.loading {
-            loading.uploads.push((done.clone(), target.len() as u64));
+            let sizes = vec![target.len() as u64];
+            loading.uploads.push(Upload { end: done.clone(), sizes, progress: None });
         }
         Ok(done)
     }
 }
 
 pub(super) fn allocate(runtime: &mut Runtime, args: Args<'_>) -> Result<Slot> {
-    Request::new(args, 2).allocate(runtime.schedule.device(), args.scalar(4)).map(Slot::object)
+    Request::new(args, 2).allocate(runtime.queue(args)?.device(), args.scalar(4)).map(Slot::object)
 }
 
 /// Copies the bytes, since a device cannot in general use the host's where they are.
 pub(super) fn import(runtime: &mut Runtime, args: Args<'_>) -> Result<Slot> {
-    let (source, offset) = (args.object::<Bytes>(5)?, args.scalar(6));
+    let source = args.object::<Bytes>(5)?;
+    let offset = args.scalar(6);
     let len = match args.scalar(7) {
         WHOLE => (source.len() as u64).saturating_sub(offset),
         len => len,
     };
     let bytes = source.snapshot(offset, len)?;
-    let memory = Request::new(args, 3).allocate(runtime.schedule.device(), len)?;
+    let memory = Request::new(args, 3).allocate(runtime.queue(args)?.device(), len)?;
     let done = runtime.upload(Fences::default(), bytes, &memory.buffer)?;
     runtime.schedule.follow(&[done]);
     Ok(Slot::object(memory))
 }
 
-/// Picks one of several pairs of a device and its queues, which here are all alike.
+/// Picks one of several pairs of a device and its queues. Any will do, since each device
+/// can [reach](super::mirror) the others' memory.
 pub(super) fn select(_: &mut Runtime, args: Args<'_>) -> Result<[Slot; 2]> {
     let first = args.repeated(3, 2).0.next();
     let first = first.ok_or_else(|| error!(InvalidArgument, "no device is offered to select"))?;
@@ -138,7 +167,8 @@ pub(super) fn is_last_owner(_: &mut Runtime, _: Args<'_>) -> Result<Slot> {
 
 /// All memory has every usage, so only the length can be wrong.
 pub(super) fn assert(_: &mut Runtime, args: Args<'_>) -> Result<()> {
-    let (len, wanted) = (Memory::argument(args, 0)?.buffer.len() as u64, args.scalar::<u64>(3));
+    let len = Memory::argument(args, 0)?.buffer.len() as u64;
+    let wanted: u64 = args.scalar(3);
     ensure!(
         len >= wanted,
         InvalidArgument,

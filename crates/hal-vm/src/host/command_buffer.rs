@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use hal_core::{Channel, Device, Result, ensure, error};
 
 use super::buffer::WHOLE;
-use super::commands::{Command, Commands, Pattern, Place, Region};
+use super::commands::{Command, Commands, Pattern, Place, Recorded, Region};
 use super::device::Executable;
 use super::{Memory, Runtime};
 use crate::vm::{Args, Bytes, Slot, lock, objects};
@@ -17,8 +17,8 @@ const MAX_SLOTS: u32 = 1 << 20;
 #[derive(Debug)]
 pub(super) struct CommandBuffer {
     pub(super) commands: Mutex<Commands>,
-    /// What was recorded, and how many slots it has.
-    finished: OnceLock<(hal_core::CommandBuffer, usize)>,
+    finished: OnceLock<Recorded>,
+    device: Device,
     slot_capacity: u32,
     reusable: bool,
 }
@@ -26,33 +26,37 @@ pub(super) struct CommandBuffer {
 objects!(CommandBuffer => "hal.command_buffer");
 
 impl CommandBuffer {
-    pub(super) fn finished(&self) -> Result<&(hal_core::CommandBuffer, usize)> {
+    pub(super) fn finished(&self) -> Result<&Recorded> {
         let unfinished = || error!(FailedPrecondition, "a command buffer is still being recorded");
         self.finished.get().ok_or_else(unfinished)
     }
 
     /// One like this, but of other `commands`.
-    pub(super) fn with_commands(&self, runtime: &Runtime, commands: Commands) -> Result<Self> {
-        let copy = Self { commands: Mutex::new(commands), finished: OnceLock::new(), ..*self };
+    pub(super) fn with_commands(&self, commands: Commands) -> Result<Self> {
+        let copy = Self {
+            commands: Mutex::new(commands),
+            finished: OnceLock::new(),
+            device: self.device.clone(),
+            ..*self
+        };
         if self.finished.get().is_some() {
-            copy.finish(runtime)?;
+            copy.finish()?;
         }
         Ok(copy)
     }
 
-    fn finish(&self, runtime: &Runtime) -> Result<()> {
-        let (commands, device) = (lock(&self.commands), runtime.schedule.device());
+    fn finish(&self) -> Result<()> {
+        let device = &self.device;
         let recorder = if self.reusable { device.record_reusable() } else { device.record() };
         // SAFETY: whoever linked the runtime vouched for the module's dispatches.
-        let recorded = unsafe { commands.record(recorder) }?;
-        self.finished.get_or_init(|| (recorded, commands.slot_count()));
+        let recorded = unsafe { lock(&self.commands).record(device, recorder) }?;
+        self.finished.get_or_init(|| recorded);
         Ok(())
     }
 
     /// The buffer that is argument `buffer` or, if that is null, the slot that is argument `slot`.
     fn region(
         &self,
-        device: &Device,
         args: Args<'_>,
         [slot, buffer]: [usize; 2],
         [offset, len]: [u64; 2],
@@ -64,7 +68,7 @@ impl CommandBuffer {
                 ensure!(len != WHOLE, Unsupported, "a command uses slot {slot} with no length");
                 Place::Slot(slot as usize)
             }
-            None if len == 0 => Place::Memory(Arc::new(Memory::external(device.allocate(0)?))),
+            None if len == 0 => Place::Memory(Arc::new(Memory::external(self.device.allocate(0)?))),
             None => return Err(error!(OutOfRange, "a command buffer has no slot {slot}")),
         };
         Ok(Region { place, offset, len })
@@ -91,15 +95,10 @@ impl CommandBuffer {
 }
 
 /// Adds a command with `regions`, each as the positions of its slot, buffer, offset and length.
-fn push<const N: usize>(
-    runtime: &Runtime,
-    args: Args<'_>,
-    command: Command,
-    regions: [[usize; 4]; N],
-) -> Result<()> {
-    let (this, device) = (args.object::<CommandBuffer>(0)?, runtime.schedule.device());
+fn push<const N: usize>(args: Args<'_>, command: Command, regions: [[usize; 4]; N]) -> Result<()> {
+    let this = args.object::<CommandBuffer>(0)?;
     let regions = regions.map(|[slot, buffer, offset, len]| {
-        this.region(device, args, [slot, buffer], [args.scalar(offset), args.scalar(len)])
+        this.region(args, [slot, buffer], [args.scalar(offset), args.scalar(len)])
     });
     this.push(command, regions, [])
 }
@@ -110,64 +109,69 @@ pub(super) fn create(runtime: &mut Runtime, args: Args<'_>) -> Result<Slot> {
     let reusable = args.scalar::<u32>(1) & ONE_SHOT == 0 && runtime.loading.is_some();
     let slot_capacity: u32 = args.scalar(4);
     ensure!(slot_capacity <= MAX_SLOTS, OutOfRange, "a command buffer has over {MAX_SLOTS} slots");
-    let (commands, finished) = Default::default();
-    Ok(Slot::object(CommandBuffer { commands, finished, slot_capacity, reusable }))
+    Ok(Slot::object(CommandBuffer {
+        commands: Mutex::default(),
+        finished: OnceLock::new(),
+        device: runtime.queue(args)?.device().clone(),
+        slot_capacity,
+        reusable,
+    }))
 }
 
-pub(super) fn finalize(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
-    args.object::<CommandBuffer>(0)?.finish(runtime)
+pub(super) fn finalize(_: &mut Runtime, args: Args<'_>) -> Result<()> {
+    args.object::<CommandBuffer>(0)?.finish()
 }
 
-pub(super) fn begin_group(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
-    push(runtime, args, Command::PushGroup(args.text(1)?.into_owned()), [])
+pub(super) fn begin_group(_: &mut Runtime, args: Args<'_>) -> Result<()> {
+    push(args, Command::PushGroup(args.text(1)?.into_owned()), [])
 }
 
-pub(super) fn end_group(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
-    push(runtime, args, Command::PopGroup, [])
+pub(super) fn end_group(_: &mut Runtime, args: Args<'_>) -> Result<()> {
+    push(args, Command::PopGroup, [])
 }
 
-pub(super) fn barrier(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
-    push(runtime, args, Command::Barrier, [])
+pub(super) fn barrier(_: &mut Runtime, args: Args<'_>) -> Result<()> {
+    push(args, Command::Barrier, [])
 }
 
-pub(super) fn fill(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
-    push(runtime, args, Command::Fill(Pattern(args.scalar(5), args.scalar(6))), [[4, 1, 2, 3]])
+pub(super) fn fill(_: &mut Runtime, args: Args<'_>) -> Result<()> {
+    let pattern = Pattern { value: args.scalar(5), size: args.scalar(6) };
+    push(args, Command::Fill(pattern), [[4, 1, 2, 3]])
 }
 
-pub(super) fn update(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
+pub(super) fn update(_: &mut Runtime, args: Args<'_>) -> Result<()> {
     let bytes = args.object::<Bytes>(1)?.snapshot(args.scalar(2), args.scalar(5))?;
-    push(runtime, args, Command::Update(bytes), [[6, 3, 4, 5]])
+    push(args, Command::Update(bytes), [[6, 3, 4, 5]])
 }
 
-pub(super) fn copy(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
-    push(runtime, args, Command::Copy, [[1, 3, 4, 7], [2, 5, 6, 7]])
+pub(super) fn copy(_: &mut Runtime, args: Args<'_>) -> Result<()> {
+    push(args, Command::Copy, [[1, 3, 4, 7], [2, 5, 6, 7]])
 }
 
-pub(super) fn collective(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
+pub(super) fn collective(_: &mut Runtime, args: Args<'_>) -> Result<()> {
     let channel = args.object::<Channel>(1)?.clone();
     let command = Command::Collective { channel, code: args.scalar(2), peers: args.scalar(3) };
-    push(runtime, args, command, [[4, 6, 8, 9], [5, 7, 10, 11]])
+    push(args, command, [[4, 6, 8, 9], [5, 7, 10, 11]])
 }
 
-pub(super) fn dispatch(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
-    push_dispatch(runtime, args, Some([3, 4, 5].map(|position| args.scalar(position))))
+pub(super) fn dispatch(_: &mut Runtime, args: Args<'_>) -> Result<()> {
+    push_dispatch(args, Some([3, 4, 5].map(|position| args.scalar(position))))
 }
 
-pub(super) fn dispatch_indirect(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
-    push_dispatch(runtime, args, None)
+pub(super) fn dispatch_indirect(_: &mut Runtime, args: Args<'_>) -> Result<()> {
+    push_dispatch(args, None)
 }
 
 /// With no `grid`, arguments 3 to 5 are the slot, buffer and offset at which the device finds one.
-fn push_dispatch(runtime: &Runtime, args: Args<'_>, grid: Option<[u32; 3]>) -> Result<()> {
-    let (this, device) = (args.object::<CommandBuffer>(0)?, runtime.schedule.device());
+fn push_dispatch(args: Args<'_>, grid: Option<[u32; 3]>) -> Result<()> {
+    let this = args.object::<CommandBuffer>(0)?;
     let kernel = args.object::<Executable>(1)?.kernel(args.scalar(2))?.clone();
     let (constants, rest) = args.repeated(7, 1);
     let (bindings, _) = rest.repeated(0, 5);
     let command =
         Command::Dispatch { kernel, grid, bindings: bindings.len(), constants: constants.len() };
     let counts_len = size_of::<[u32; 3]>() as u64;
-    let counts =
-        grid.is_none().then(|| this.region(device, args, [3, 4], [args.scalar(5), counts_len]));
-    let bindings = bindings.map(|it| this.region(device, it, [1, 2], [it.scalar(3), it.scalar(4)]));
+    let counts = grid.is_none().then(|| this.region(args, [3, 4], [args.scalar(5), counts_len]));
+    let bindings = bindings.map(|it| this.region(it, [1, 2], [it.scalar(3), it.scalar(4)]));
     this.push(command, counts.into_iter().chain(bindings), constants.map(|it| it.scalar(0)))
 }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use hal_core::{Arg, Buffer, Channel, Kernel, Operand, Order, Recorder, Result, error};
+use hal_core::{Arg, Buffer, Channel, Device, Kernel, Operand, Order, Recorder, Result, error};
 use smallvec::SmallVec;
 
 use super::{Memory, channel};
@@ -61,18 +61,32 @@ pub(super) enum Place {
 
 /// A value to fill with, and its size in bytes.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Pattern(pub(super) u64, pub(super) u32);
+pub(super) struct Pattern {
+    pub(super) value: u64,
+    pub(super) size: u32,
+}
 
 impl Pattern {
     pub(super) fn fill(self, recorder: &mut Recorder, target: Operand<'_>) -> Result<()> {
-        match self {
-            Self(value, 1) => recorder.fill(target, value as u8),
-            Self(value, 2) => recorder.fill(target, value as u16),
-            Self(value, 4) => recorder.fill(target, value as u32),
-            Self(value, 8) => recorder.fill(target, value),
-            Self(_, size) => Err(error!(InvalidArgument, "cannot fill with a {size}-byte pattern")),
+        let Self { value, size } = self;
+        match size {
+            1 => recorder.fill(target, value as u8),
+            2 => recorder.fill(target, value as u16),
+            4 => recorder.fill(target, value as u32),
+            8 => recorder.fill(target, value),
+            _ => Err(error!(InvalidArgument, "cannot fill with a {size}-byte pattern")),
         }
     }
+}
+
+/// Commands as hal-core has them.
+#[derive(Debug)]
+pub(super) struct Recorded {
+    pub(super) commands: hal_core::CommandBuffer,
+    /// How many slots the program binds.
+    pub(super) slots: usize,
+    /// Memory of other devices, which has a slot each after those.
+    pub(super) foreign: Vec<Arc<Memory>>,
 }
 
 /// A [`Region`] as hal-core takes it.
@@ -95,17 +109,20 @@ impl Commands {
         self.regions.push(region);
     }
 
-    pub(super) fn slot_count(&self) -> usize {
-        self.slots.len()
-    }
-
     /// # Safety
     ///
     /// The dispatches are sound.
-    pub(super) unsafe fn record(&self, recorder: Recorder) -> Result<hal_core::CommandBuffer> {
+    pub(super) unsafe fn record(&self, device: &Device, recorder: Recorder) -> Result<Recorded> {
         let mut rec = recorder.with_order(Order::Explicit);
         let slots: SmallVec<[_; 8]> = self.slots.iter().map(|&len| rec.slot(len)).collect();
+        let mut foreign = Vec::new();
         let bound = self.regions.iter().map(|region| match &region.place {
+            Place::Memory(memory) if memory.buffer.device() != device => {
+                let memory = memory.clone().subspan(region.offset, region.len)?;
+                let slot = rec.slot(memory.buffer.len());
+                foreign.push(memory);
+                Ok(Bound::Slot(slot))
+            }
             Place::Memory(memory) => memory.slice(region.offset, region.len).map(Bound::Buffer),
             Place::Slot(slot) => {
                 slots[*slot].slice(region.offset as usize..region.end()).map(Bound::Slot)
@@ -144,7 +161,7 @@ impl Commands {
                 Command::PopGroup => rec.pop_group()?,
             }
         }
-        rec.finish()
+        Ok(Recorded { commands: rec.finish()?, slots: self.slots.len(), foreign })
     }
 }
 

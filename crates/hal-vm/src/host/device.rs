@@ -1,18 +1,40 @@
 //! `hal.device*` and `hal.executable.*`: how a module finds its device and loads its kernels.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use hal_core::{Error, Kernel, Result, ensure, error};
+use hal_core::{Error, Kernel, Queue, Result, ensure, error};
 
 use super::Runtime;
-use crate::vm::{Args, Bytes, Slot, objects};
+use crate::vm::{Args, Bytes, Ref, Slot, downcast, objects};
 
-/// Stands for the runtime's device.
+/// One of the runtime's devices, by its index.
 #[derive(Debug)]
-pub(super) struct Device;
+struct Device(usize);
 
+/// The allocator of the device with this index.
 #[derive(Debug)]
-pub(super) struct Allocator;
+struct Allocator(usize);
+
+/// What a program gets for a device, and for its allocator.
+pub(super) struct Handles {
+    device: Ref,
+    allocator: Ref,
+}
+
+impl Handles {
+    pub(super) fn new(index: usize) -> Self {
+        Self { device: Some(Arc::new(Device(index))), allocator: Some(Arc::new(Allocator(index))) }
+    }
+}
+
+/// The index of the device or allocator that is an import's first argument. Null is the first.
+pub(super) fn index(args: Args<'_>) -> Result<usize> {
+    match args.reference(0).as_ref().and_then(downcast) {
+        Some(Allocator(index)) => Ok(*index),
+        None => Ok(args.nullable(0)?.map_or(0, |Device(index)| *index)),
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct Executable {
@@ -30,9 +52,15 @@ impl Executable {
 }
 
 impl Runtime {
+    /// The queue of the device that an import's first argument names.
+    pub(super) fn queue(&self, args: Args<'_>) -> Result<&Queue> {
+        Ok(&self.schedule.queues[index(args)?])
+    }
+
     /// The reason why loading failed, if it is that the device has none of the module's formats.
     pub(crate) fn wrong_device(&self, targets: &[&str]) -> Option<Error> {
-        let (asked, info) = (&self.loading.as_ref()?.formats, self.schedule.device().info());
+        let asked = &self.loading.as_ref()?.formats;
+        let info = self.schedule.queue().device().info();
         let formats: Vec<_> = asked.iter().map(|(format, _)| format).collect();
         (!asked.is_empty() && asked.iter().all(|(_, supported)| !supported)).then(|| {
             error!(
@@ -46,24 +74,23 @@ impl Runtime {
     }
 }
 
-pub(super) fn count(_: &mut Runtime, _: Args<'_>) -> Result<Slot> {
-    Ok(Slot::Bits(1))
+pub(super) fn count(runtime: &mut Runtime, _: Args<'_>) -> Result<Slot> {
+    Ok(Slot::Bits(runtime.shared.handles.len() as u64))
 }
 
 pub(super) fn get(runtime: &mut Runtime, args: Args<'_>) -> Result<Slot> {
-    let [device, _] = &runtime.handles;
-    Ok(Slot::Ref(device.clone().filter(|_| args.scalar::<i32>(0) == 0)))
+    let handles = runtime.shared.handles.get(args.scalar::<u32>(0) as usize);
+    Ok(Slot::Ref(handles.and_then(|handles| handles.device.clone())))
 }
 
-pub(super) fn allocator(runtime: &mut Runtime, _: Args<'_>) -> Result<Slot> {
-    let [_, allocator] = &runtime.handles;
-    Ok(Slot::Ref(allocator.clone()))
+pub(super) fn allocator(runtime: &mut Runtime, args: Args<'_>) -> Result<Slot> {
+    Ok(Slot::Ref(runtime.shared.handles[index(args)?].allocator.clone()))
 }
 
 /// Returns whether the key is known, and its value.
 pub(super) fn query(runtime: &mut Runtime, args: Args<'_>) -> Result<[Slot; 2]> {
-    let (category, key, info) = (args.text(1)?, args.text(2)?, runtime.schedule.device().info());
-    let value = match (&*category, &*key) {
+    let info = runtime.schedule.queues[index(args)?].device().info();
+    let value = match (&*args.text(1)?, &*args.text(2)?) {
         // A module asks for its executable format next, which decides without naming a backend.
         ("hal.device.id", _) => Some(1),
         ("hal.executable.format", format) => {
@@ -84,8 +111,13 @@ pub(super) fn create_executable(runtime: &mut Runtime, args: Args<'_>) -> Result
     let has_constants = args.nullable::<Bytes>(4)?.is_some_and(|constants| constants.len() > 0);
     ensure!(!has_constants, Unsupported, "an executable has specialization constants");
     let image = args.object::<Bytes>(3)?.contents();
-    // SAFETY: whoever linked the runtime vouched for the module's kernels.
-    let executable = unsafe { runtime.schedule.device().load_trusted(&image) }?;
+    let device = runtime.queue(args)?.device();
+    let executable = if runtime.shared.early_launch && device.info().features.early_launch {
+        device.load_for_early_launch(&image)?
+    } else {
+        // SAFETY: whoever linked the runtime vouched for the module's kernels.
+        unsafe { device.load_trusted(&image) }?
+    };
     let infos = executable.kernels();
     let kernels = (0..infos.len()).map(|index| executable.kernel_at(index));
     let by_name = infos.iter().map(|info| info.name.clone()).zip(0..).collect();

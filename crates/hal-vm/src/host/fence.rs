@@ -2,9 +2,9 @@
 
 use std::sync::OnceLock;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use hal_core::{ErrorKind, Result, Semaphore, Timepoint, error};
+use hal_core::{Result, Semaphore, Timepoint, error};
 
 use super::Runtime;
 use super::schedule::{Fences, Points};
@@ -99,12 +99,14 @@ pub(super) fn wait(runtime: &mut Runtime, args: Args<'_>) -> Result<Slot> {
     }
     let points = all_points(runtime, args, 2)?;
     runtime.schedule.synchronize()?;
-    match Timepoint::all(&points).wait_timeout(Duration::from_millis(milliseconds.into())) {
-        Err(late) if late.kind() == ErrorKind::DeadlineExceeded => {
-            Ok(Slot::Bits(DEADLINE_EXCEEDED))
+    let end = Instant::now() + Duration::from_millis(milliseconds.into());
+    let watch = &runtime.schedule.watch;
+    while watch.poll(&points, end.saturating_duration_since(Instant::now()))?.is_pending() {
+        if Instant::now() >= end {
+            return Ok(Slot::Bits(DEADLINE_EXCEEDED));
         }
-        outcome => outcome.map(|()| Slot::Bits(OK)),
     }
+    Ok(Slot::Bits(OK))
 }
 
 pub(super) fn query(runtime: &mut Runtime, args: Args<'_>) -> Result<Slot> {

@@ -3,31 +3,37 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 
-use hal_core::{Buffer, Queue, Result, ensure};
+use hal_core::{Queue, Result, ensure};
 
 use super::command_buffer::CommandBuffer;
 use super::commands::Place;
-use super::{Memory, Runtime, Schedule, View};
+use super::{Memory, Runtime, Schedule, View, Watch};
 use crate::vm::{Bytes, Item, List, Object, Ref, downcast, lock};
 
 impl Runtime {
     /// A runtime on `queue`, for which `globals` are replaced with copies.
-    pub(crate) fn fork(&self, queue: &Queue, globals: &mut [Ref]) -> Result<Self> {
-        let device = self.schedule.device();
+    pub(crate) fn fork<'a>(
+        &self,
+        queue: &Queue,
+        globals: impl Iterator<Item = &'a mut Ref>,
+    ) -> Result<Self> {
+        let Schedule { queues, watch, max_in_flight, .. } = &self.schedule;
+        let device = queues[0].device();
         ensure!(queue.device() == device, InvalidArgument, "{queue:?} is not one of {device:?}");
         self.schedule.drain()?;
 
         let mut copier = Copier { runtime: self, objects: HashMap::new(), buffers: HashMap::new() };
-        for object in globals.iter_mut().flatten() {
+        for object in globals.flatten() {
             *object = copier.object(object, 0)?;
         }
+        let queues = [queue].into_iter().chain(&queues[1..]).cloned().collect();
         Ok(Self {
-            schedule: Schedule::new(queue.clone()),
+            schedule: Schedule::new(queues, Watch::new(watch.timeout), *max_in_flight),
             checks: 0,
             shared: self.shared.clone(),
-            handles: self.handles.clone(),
             loading: None,
             splits: self.splits.clone(),
+            weights_read: self.weights_read.clone(),
         })
     }
 }
@@ -36,7 +42,7 @@ impl Runtime {
 struct Copier<'a> {
     runtime: &'a Runtime,
     objects: HashMap<usize, Arc<dyn Object>>,
-    buffers: HashMap<(u64, usize), Buffer>,
+    buffers: HashMap<(u64, usize), Arc<Memory>>,
 }
 
 impl Copier<'_> {
@@ -69,32 +75,34 @@ impl Copier<'_> {
     }
 
     fn memory(&mut self, memory: &Memory) -> Result<Option<Arc<Memory>>> {
-        if memory.constant {
+        if memory.allocation.constant {
             return Ok(None);
         }
-        let (original, queue) = (&memory.whole, self.runtime.schedule.queue());
+        let original = &memory.allocation.whole;
+        let queue = self.runtime.schedule.queue_on(original.device())?;
         let copy = match self.buffers.entry((original.address()?, original.len())) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 let copy = queue.device().allocate_in(original.kind(), original.len())?;
                 queue.copy(original, &copy).send()?.wait()?;
-                new.insert(copy)
+                new.insert(Arc::new(Memory::external(copy)))
             }
         };
-        let whole = Arc::new(Memory::external(copy.clone()));
-        whole.subspan(memory.offset as u64, memory.buffer.len() as u64).map(Some)
+        copy.clone().subspan(memory.offset as u64, memory.buffer.len() as u64).map(Some)
     }
 
     fn command_buffer(&mut self, original: &CommandBuffer) -> Result<Option<CommandBuffer>> {
-        let (mut commands, mut has_state) = (lock(&original.commands).clone(), false);
+        let mut commands = lock(&original.commands).clone();
+        let mut has_state = false;
         for region in &mut commands.regions {
             if let Place::Memory(memory) = &mut region.place
                 && let Some(copy) = self.memory(memory)?
             {
-                (*memory, has_state) = (copy, true);
+                *memory = copy;
+                has_state = true;
             }
         }
-        has_state.then(|| original.with_commands(self.runtime, commands)).transpose()
+        has_state.then(|| original.with_commands(commands)).transpose()
     }
 
     fn list(&mut self, list: &List, depth: usize) -> Result<List> {

@@ -1,22 +1,24 @@
-//! Every function that a program can import, and linking to them.
+//! The functions of IREE's own modules.
 
-use hal_core::{Result, ensure, error};
+use hal_core::{Result, ensure};
 
 use super::{
     Runtime, buffer, channel, check, command_buffer, device, fence, parameters, queue, view,
 };
-use crate::vm::{Args, Program, Returned};
+use crate::vm::{Args, ImportDeclaration, Program, Returned};
 
-/// An import's implementation, or why an optional one has none.
-pub(super) type Link = Result<Native>;
-
-type Native = fn(&mut Runtime, Args<'_>) -> Result<Returned>;
+pub(super) type Native = fn(&mut Runtime, Args<'_>) -> Result<Returned>;
 
 /// The modules that we provide, with their versions.
 const MODULES: [(&str, u32); 3] = [("hal", 7), ("io_parameters", 0), ("check", 0)];
 
-/// Resolves each of the program's imports, once.
-pub(super) fn link(program: &Program) -> Result<Vec<Link>> {
+/// Version 6 of `hal` names a kernel by a 32-bit index, which reads like the later 64-bit one.
+const EARLIER_CONVENTIONS: [(&str, &str); 2] = [
+    ("hal.command_buffer.dispatch", "0rriiiiICiDCiirIID_v"),
+    ("hal.command_buffer.dispatch.indirect", "0rriirIICiDCiirIID_v"),
+];
+
+pub(super) fn check_versions(program: &Program) -> Result<()> {
     for (name, wanted) in &program.dependencies {
         let Some((_, ours)) = MODULES.iter().find(|(module, _)| module == name) else { continue };
         ensure!(
@@ -26,22 +28,20 @@ pub(super) fn link(program: &Program) -> Result<Vec<Link>> {
             Program::ADVICE
         );
     }
-    let links = program.imports().iter().map(|import| match find(&import.name) {
-        Some((ours, native)) if import.convention == ours => Ok(Ok(native)),
-        Some((ours, _)) => Err(error!(
-            Incompatible,
-            "the module calls {:?} as {:?}, and this runtime has it as {ours:?}: {}",
-            import.name,
-            import.convention,
-            Program::ADVICE
-        )),
-        None => {
-            let name = &import.name;
-            let missing = error!(Unsupported, "the module imports {name:?}, which is not provided");
-            if import.optional { Ok(Err(missing)) } else { Err(missing) }
-        }
-    });
-    links.collect()
+    Ok(())
+}
+
+/// The implementation of `import`, if it is one of IREE's.
+pub(super) fn native(import: &ImportDeclaration) -> Result<Option<Native>> {
+    let ImportDeclaration { name, convention, .. } = import;
+    let Some((ours, native)) = find(name) else { return Ok(None) };
+    ensure!(
+        convention == ours || EARLIER_CONVENTIONS.contains(&(name, convention)),
+        Incompatible,
+        "the module calls {name:?} as {convention:?}, and this runtime has it as {ours:?}: {}",
+        Program::ADVICE
+    );
+    Ok(Some(native))
 }
 
 /// Advice that changes no result.

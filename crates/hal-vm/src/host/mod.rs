@@ -1,102 +1,154 @@
 //! What a program imports: IREE's `hal`, `io_parameters` and `check` modules, on hal-core.
 //!
 //! Each import is a function of the [`Runtime`] and its arguments, listed in [`imports`]. A model
-//! has one device and one queue, so arguments that choose among them are ignored, as are hints.
+//! has one queue on each device, so arguments that choose among queues are ignored, as are hints.
 
 mod buffer;
 mod channel;
 mod check;
+mod closure;
 mod command_buffer;
 mod commands;
 mod device;
 mod fence;
 mod fork;
 mod imports;
+mod link;
+mod mirror;
 mod parameters;
 mod queue;
 mod schedule;
 mod view;
+mod watch;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hal_core::{Channel, Queue, Result, Timepoint};
+use hal_weights::Progress;
 
-pub(crate) use self::buffer::Memory;
+pub(crate) use self::buffer::{Allocation, Memory};
+pub(crate) use self::closure::Closure;
 pub(crate) use self::fence::Fence;
+use self::link::HostFunction;
 pub(crate) use self::schedule::{Points, Schedule};
 pub(crate) use self::view::View;
-use crate::Parameters;
-use crate::vm::{Args, Host, Program, Ref, Returned};
+pub use self::watch::Stopper;
+use self::watch::Watch;
+use crate::vm::{Args, Host, Instance, Ref, Returned};
+use crate::{Module, Parameters};
 
-/// One caller's side of the imports. That it exists means that its module's kernels are trusted.
+/// What modules are loaded with.
+#[derive(Default)]
+pub(crate) struct Options {
+    /// One for each device.
+    pub(crate) queues: Vec<Queue>,
+    pub(crate) parameters: Parameters,
+    pub(crate) channel: Option<Channel>,
+    /// By the names that they are imported under.
+    pub(crate) closures: HashMap<String, Closure>,
+    pub(crate) early_launch: bool,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) max_in_flight: Option<usize>,
+}
+
+/// One caller's side of the imports. That it exists means that its modules' kernels are trusted.
 pub(crate) struct Runtime {
     pub(crate) schedule: Schedule,
     pub(crate) checks: u64,
     shared: Arc<Shared>,
-    /// What the module gets for the device and its allocator.
-    handles: [Ref; 2],
-    /// Present until the module's initializer has finished.
+    /// Present until the modules' initializers have finished.
     loading: Option<Loading>,
     splits: HashMap<channel::Split, Ref>,
+    weights_read: parameters::Reads,
 }
 
 /// What the forks of a model have in common.
 struct Shared {
-    imports: Vec<imports::Link>,
+    functions: Vec<HostFunction>,
+    /// For each device.
+    handles: Vec<device::Handles>,
     parameters: Parameters,
     channel: Ref,
+    early_launch: bool,
 }
 
 #[derive(Default)]
 struct Loading {
-    /// The end and the size of each transfer of weights.
-    uploads: Vec<(Timepoint, u64)>,
+    uploads: Vec<Upload>,
     /// Each executable format that the module asked for, and whether the device has it.
     formats: Vec<(String, bool)>,
 }
 
+/// Weights on their way to a device.
+struct Upload {
+    end: Timepoint,
+    /// Of each weight.
+    sizes: Vec<u64>,
+    progress: Option<Progress>,
+}
+
 impl Runtime {
+    /// Links `modules`, each of which may import from those before it.
+    ///
     /// # Safety
     ///
-    /// The program's kernels are sound as it dispatches them.
+    /// - Their kernels are sound as they dispatch them.
     pub(crate) unsafe fn link(
-        program: &Program,
-        queue: Queue,
-        parameters: Parameters,
-        channel: Option<Channel>,
-    ) -> Result<Self> {
-        let channel = channel.map(|channel| Arc::new(channel) as _);
-        let shared = Arc::new(Shared { imports: imports::link(program)?, parameters, channel });
-        Ok(Self {
-            schedule: Schedule::new(queue),
+        modules: &[Module],
+        options: Options,
+    ) -> Result<(Self, Vec<Instance>)> {
+        let link::Linked { instances, functions } = link::link(modules, &options.closures)?;
+        let shared = Arc::new(Shared {
+            functions,
+            handles: (0..options.queues.len()).map(device::Handles::new).collect(),
+            parameters: options.parameters,
+            channel: options.channel.map(|channel| Arc::new(channel) as _),
+            early_launch: options.early_launch,
+        });
+        let watch = Watch::new(options.timeout);
+        let runtime = Self {
+            schedule: Schedule::new(options.queues, watch, options.max_in_flight),
             checks: 0,
             shared,
-            handles: [Some(Arc::new(device::Device)), Some(Arc::new(device::Allocator))],
             loading: Some(Loading::default()),
             splits: HashMap::new(),
-        })
+            weights_read: parameters::Reads::default(),
+        };
+        Ok((runtime, instances))
     }
 
-    /// Waits for the initializer's work, and reports the bytes of weights as they arrive.
-    pub(crate) fn finish_loading(&mut self, progress: &mut dyn FnMut(u64, u64)) -> Result<()> {
+    /// Waits for the initializers' work, and reports the bytes of weights as they arrive.
+    pub(crate) fn finish_loading(&mut self, report: &mut dyn FnMut(u64, u64)) -> Result<()> {
         let Loading { uploads, .. } = self.loading.take().unwrap_or_default();
-        let (mut done, total) = (0, uploads.iter().map(|(_, len)| len).sum());
-        for (upload, len) in uploads {
-            upload.wait()?;
-            done += len;
-            progress(done, total);
+        let total = uploads.iter().flat_map(|upload| &upload.sizes).sum();
+        let mut done = 0;
+        for Upload { end, sizes, progress } in uploads {
+            let before = done;
+            let end = [end];
+            for size in sizes {
+                done += size;
+                let has_arrived = || progress.as_ref().is_some_and(|it| before + it.done() > done);
+                while !has_arrived() && self.schedule.watch.poll(&end, Duration::MAX)?.is_pending()
+                {
+                }
+                report(done, total);
+            }
         }
         self.schedule.synchronize()
     }
 }
 
 impl Host for Runtime {
-    fn is_linked(&self, import: usize) -> bool {
-        self.shared.imports[import].is_ok()
+    fn call(&mut self, function: usize, args: Args<'_>) -> Result<Returned> {
+        match &self.shared.functions[function] {
+            HostFunction::Native(native) => native(self, args),
+            HostFunction::Closure(closure) => closure.call(&mut self.schedule, args),
+        }
     }
 
-    fn call(&mut self, import: usize, args: Args<'_>) -> Result<Returned> {
-        self.shared.imports[import].clone()?(self, args)
+    fn check_interrupt(&self) -> Result<()> {
+        self.schedule.watch.check()
     }
 }

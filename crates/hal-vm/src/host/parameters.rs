@@ -1,44 +1,136 @@
-//! `io_parameters.*`: streams weights from [`Parameters`](crate::Parameters) to the device.
+//! `io_parameters.*`: brings weights from [`Parameters`](crate::Parameters) to a device.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::task::Poll;
 
-use hal_core::{Buffer, Result, ensure, error};
+use hal_core::{Device, MemoryKind, Result, Timepoint, ensure, error};
+use hal_weights::{Load, Tensor};
 
 use super::buffer::Request;
 use super::queue::fences;
-use super::schedule::{Fences, Points};
-use super::{Memory, Runtime};
-use crate::bytes::{Reader, SharedBytes, span};
-use crate::parameters::Parameter;
+use super::schedule::Points;
+use super::{Allocation, Memory, Runtime, Upload};
+use crate::bytes::{Reader, span};
+use crate::parameters::{Part, Residents};
 use crate::vm::{Args, Bytes, Item, List, Slot};
 
-/// A range of a parameter, and where in a buffer it goes.
+/// What IREE's CPU kernels take for granted of a buffer's address.
+const ALIGNMENT: usize = 64;
+
+/// Some of a parameter, and where in a buffer it goes.
 struct Piece {
-    source: Parameter,
+    part: Part,
+    source: Tensor,
     target_offset: u64,
 }
 
-/// Gives each parameter a buffer of its own.
+/// How far into each parameter the program has read, by the parameter's identity.
+#[derive(Clone, Default)]
+pub(super) struct Reads(BTreeMap<u64, Read>);
+
+#[derive(Clone)]
+struct Read {
+    tensor: Tensor,
+    end: u64,
+}
+
+impl Runtime {
+    /// Names the parameters that are longer than the program reads. A module keeps no types for its
+    /// parameters, so that is the only sign of a wrong one.
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        let reads = self.weights_read.0.values().filter(|read| read.end < read.tensor.size());
+        let warn = |Read { tensor, end }: &Read| {
+            let layout = tensor.data_type().zip(tensor.shape());
+            let layout = layout.map(|(data_type, shape)| format!(" of {data_type} {shape:?}"));
+            format!(
+                "parameter {:?} has {} bytes{}, but the module reads {end}: its type or shape may \
+                 not be what the module was compiled for",
+                tensor.name(),
+                tensor.size(),
+                layout.unwrap_or_default()
+            )
+        };
+        reads.map(warn).collect()
+    }
+}
+
+/// Gives each parameter a buffer of its own. A constant's is shared with other models.
 pub(super) fn load(runtime: &mut Runtime, args: Args<'_>) -> Result<Slot> {
-    let (mut transfers, mut buffers) = (Vec::new(), Vec::new());
-    for Piece { source, target_offset } in pieces(runtime, args, 8)? {
-        let len = source.size();
-        let device = runtime.schedule.device();
-        let memory = Request::new(args, 6).allocate(device, target_offset.saturating_add(len))?;
-        transfers.push((source, memory.slice(target_offset, len)?));
+    let request = Request::new(args, 6);
+    let queue = runtime.queue(args)?.clone();
+    let pieces = pieces(runtime, args, 8)?;
+    let shared = runtime.shared.clone();
+    // Held until the new ones are in it, so that models which load at once also share.
+    let mut residents = shared.parameters.residents();
+
+    let mut load = Load::new(&queue).with_alignment(ALIGNMENT);
+    let mut buffers = Vec::new();
+    let mut new_residents = Vec::new();
+    let mut ends = Points::new();
+    let mut sizes = Vec::new();
+    for Piece { part, source, target_offset } in pieces {
+        let is_plain = request.kind == MemoryKind::Device && target_offset == 0;
+        let is_shared = is_plain && request.constant;
+        let memory = if is_shared && let Some(allocation) = find(&residents, part, queue.device()) {
+            ends.extend(allocation.uploaded.get().cloned());
+            Memory::all_of(allocation)
+        } else if is_plain {
+            let memory = request.grant(load.add(&source)?);
+            new_residents.extend(is_shared.then(|| (part, memory.allocation.clone())));
+            sizes.push(part.len);
+            memory
+        } else {
+            let memory =
+                request.allocate(queue.device(), target_offset.saturating_add(part.len))?;
+            load.add_into(&source, &memory.slice(target_offset, part.len)?)?;
+            sizes.push(part.len);
+            memory
+        };
         buffers.push(Item::Ref(Some(Arc::new(memory))));
     }
-    transfer(runtime, fences(args)?, transfers)?;
+
+    // The buffers are new, so this need not wait for the program, nor fail with it.
+    let progress = Some(load.progress());
+    let end = load.submit().unordered().send()?;
+    for (part, allocation) in new_residents {
+        allocation.uploaded.get_or_init(|| end.clone());
+        let copies = residents.entry(part).or_default();
+        copies.retain(|copy| copy.strong_count() > 0);
+        copies.push(Arc::downgrade(&allocation));
+    }
+    drop(residents);
+    ends.push(end.clone());
+    if let Some(loading) = &mut runtime.loading {
+        loading.uploads.push(Upload { end, sizes, progress });
+    }
+    runtime.schedule.join(fences(args)?, &ends)?;
     Ok(Slot::object(List::new(buffers)))
+}
+
+/// The copy of `part` that is on `device`, or on its way there.
+fn find(residents: &Residents, part: Part, device: &Device) -> Option<Arc<Allocation>> {
+    let has_failed = |end: &Timepoint| matches!(end.query(), Poll::Ready(Err(_)));
+    let mut copies = residents.get(&part)?.iter().filter_map(Weak::upgrade);
+    copies
+        .find(|copy| copy.whole.device() == device && !copy.uploaded.get().is_some_and(has_failed))
 }
 
 /// Puts parameters in one buffer.
 pub(super) fn gather(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
     let target = Memory::argument(args, 5)?;
-    let transfers = pieces(runtime, args, 6)?.into_iter().map(|Piece { source, target_offset }| {
-        target.slice(target_offset, source.size()).map(|target| (source, target))
-    });
-    transfer(runtime, fences(args)?, transfers.collect::<Result<_>>()?)
+    let mut load = Load::new(runtime.schedule.queue_on(target.buffer.device())?);
+    let mut sizes = Vec::new();
+    for Piece { part, source, target_offset } in pieces(runtime, args, 6)? {
+        load.add_into(&source, &target.slice(target_offset, part.len)?)?;
+        sizes.push(part.len);
+    }
+    let progress = Some(load.progress());
+    let end = runtime.schedule.send(fences(args)?, load.submit())?;
+    if let Some(loading) = &mut runtime.loading {
+        loading.uploads.push(Upload { end, sizes, progress });
+    }
+    Ok(())
 }
 
 pub(super) fn scatter(_: &mut Runtime, args: Args<'_>) -> Result<()> {
@@ -48,51 +140,31 @@ pub(super) fn scatter(_: &mut Runtime, args: Args<'_>) -> Result<()> {
 
 /// Looks up what three tables from `position` on ask for: the ranges of the keys within the second
 /// table, the keys' text, and for each key a source offset, a target offset and a length.
-fn pieces(runtime: &Runtime, args: Args<'_>, position: usize) -> Result<Vec<Piece>> {
+fn pieces(runtime: &mut Runtime, args: Args<'_>, position: usize) -> Result<Vec<Piece>> {
+    let scope = args.text(4)?;
     let table = |index| args.object::<Bytes>(position + index).map(Bytes::contents);
-    let (scope, keys, text, spans) = (args.text(4)?, table(0)?, table(1)?, table(2)?);
-    let (mut keys, mut spans, mut pieces) = (Reader::new(&keys), Reader::new(&spans), Vec::new());
+    let [keys, text, spans] = [table(0)?, table(1)?, table(2)?];
+    let mut keys = Reader::new(&keys);
+    let mut spans = Reader::new(&spans);
+    let mut pieces = Vec::new();
     while !spans.rest().is_empty() {
         let key = &text[span(keys.integer(4)?, keys.integer(4)?, text.len())?];
         let key = String::from_utf8_lossy(key);
-        let (offset, target_offset, len) =
-            (spans.integer(8)?, spans.integer(8)?, spans.integer(8)?);
+        let offset = spans.integer(8)?;
+        let target_offset = spans.integer(8)?;
+        let len = spans.integer(8)?;
+
         let parameter = runtime.shared.parameters.lookup(&scope, &key)?;
-        let (size, end) = (parameter.size(), offset.saturating_add(len));
+        let tensor = &parameter.tensor;
+        let size = tensor.size();
+        let end = offset.saturating_add(len);
         ensure!(end <= size, OutOfRange, "parameter {key:?} has {size} bytes, but needs {end}");
-        let source = match parameter {
-            Parameter::Data(bytes) => Parameter::Data(bytes.slice(offset, len)?),
-            Parameter::Splat { pattern, .. } => {
-                let mut pattern = pattern.clone();
-                let phase = offset as usize % pattern.len();
-                pattern.rotate_left(phase);
-                Parameter::Splat { pattern, size: len }
-            }
-        };
-        pieces.push(Piece { source, target_offset });
+        let unread = || Read { tensor: tensor.clone(), end: 0 };
+        let read = runtime.weights_read.0.entry(parameter.id).or_insert_with(unread);
+        read.end = read.end.max(end);
+
+        let part = Part { parameter: parameter.id, offset, len };
+        pieces.push(Piece { part, source: tensor.part(offset..end)?, target_offset });
     }
     Ok(pieces)
-}
-
-fn transfer(
-    runtime: &mut Runtime,
-    Fences { wait, signal }: Fences<'_>,
-    transfers: Vec<(Parameter, Buffer)>,
-) -> Result<()> {
-    let (each, mut done) = (Fences { wait, signal: None }, Points::new());
-    for (source, target) in transfers {
-        done.push(match source {
-            Parameter::Data(bytes) => runtime.upload(each, bytes, &target)?,
-            Parameter::Splat { pattern, .. } if pattern.iter().all(|&byte| byte == pattern[0]) => {
-                runtime.schedule.send(each, |queue| queue.fill(&target, pattern[0]))?
-            }
-            Parameter::Splat { pattern, size } => {
-                let bytes = SharedBytes::new(pattern.repeat(target.len().div_ceil(pattern.len())));
-                runtime.upload(each, bytes.slice(0, size)?, &target)?
-            }
-        });
-    }
-    let all = super::Fence::default();
-    all.resolve(done);
-    runtime.schedule.barrier(Fences { wait: Some(&all), signal })
 }

@@ -1,11 +1,12 @@
 //! `hal.device.queue.*`. Each starts with a device, an affinity, and fences to wait for and signal.
 
-use hal_core::{Buffer, MemoryKind, Queue, Result, ensure, error};
+use hal_core::{Buffer, MemoryKind, Result, ensure, error};
 use smallvec::SmallVec;
 
-use super::buffer::Request;
+use super::buffer::{Allocation, Request, WHOLE};
 use super::command_buffer::CommandBuffer;
-use super::commands::Pattern;
+use super::commands::{Pattern, Recorded};
+use super::mirror::Mirrors;
 use super::schedule::Fences;
 use super::{Memory, Runtime};
 use crate::bytes::SharedBytes;
@@ -22,23 +23,28 @@ pub(super) fn fences(args: Args<'_>) -> Result<Fences<'_>> {
 }
 
 pub(super) fn alloca(runtime: &mut Runtime, args: Args<'_>) -> Result<Slot> {
-    let (request, len, schedule) = (Request::new(args, 5), args.scalar(7), &mut runtime.schedule);
+    let request = Request::new(args, 5);
+    let len: u64 = args.scalar(7);
+    let queue = runtime.queue(args)?;
     if request.kind != MemoryKind::Device {
-        let memory = request.allocate(schedule.device(), len)?;
-        return schedule.barrier(fences(args)?).map(|()| Slot::object(memory));
+        let memory = request.allocate(queue.device(), len)?;
+        return barrier(runtime, args).map(|()| Slot::object(memory));
     }
-    let (buffer, _) = schedule.send(fences(args)?, |queue: &Queue| queue.alloca(len as usize))?;
-    let constant = request.constant;
-    Ok(Slot::object(Memory { constant, from_alloca: true, ..Memory::external(buffer) }))
+    let alloca = queue.alloca(len as usize);
+    let (whole, _) = runtime.schedule.send(fences(args)?, alloca)?;
+    let allocation =
+        Allocation { constant: request.constant, from_alloca: true, ..Allocation::new(whole) };
+    Ok(Slot::object(Memory::all_of(allocation)))
 }
 
 /// Memory that is not from an alloca is freed with its last reference instead.
 pub(super) fn dealloca(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
     let memory = Memory::argument(args, 4)?;
-    if !memory.from_alloca {
+    let Allocation { whole, from_alloca: true, .. } = &*memory.allocation else {
         return barrier(runtime, args);
-    }
-    runtime.schedule.send(fences(args)?, |queue| queue.dealloca(&memory.whole)).map(drop)
+    };
+    let dealloca = runtime.schedule.queue_on(whole.device())?.dealloca(whole);
+    runtime.schedule.send(fences(args)?, dealloca).map(drop)
 }
 
 pub(super) fn barrier(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
@@ -47,22 +53,25 @@ pub(super) fn barrier(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
 
 pub(super) fn fill(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
     let target = Memory::range(args, 4, args.scalar(6))?;
-    let mut recorder = runtime.schedule.device().record();
-    Pattern(args.scalar(7), args.scalar(8)).fill(&mut recorder, target.write())?;
-    let commands = recorder.finish()?;
-    runtime.schedule.send(fences(args)?, |queue| queue.submit(&commands)).map(drop)
+    let mut recorder = target.device().record();
+    Pattern { value: args.scalar(7), size: args.scalar(8) }.fill(&mut recorder, target.write())?;
+    let fill = runtime.schedule.queue_on(target.device())?.submit(&recorder.finish()?);
+    runtime.schedule.send(fences(args)?, fill).map(drop)
 }
 
 pub(super) fn update(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
     let target = Memory::range(args, 6, args.scalar(8))?;
     let bytes = args.object::<Bytes>(4)?.snapshot(args.scalar(5), target.len() as u64)?;
-    runtime.schedule.send(fences(args)?, |queue| queue.update(&target, &bytes)).map(drop)
+    let update = runtime.schedule.queue_on(target.device())?.update(&target, &bytes);
+    runtime.schedule.send(fences(args)?, update).map(drop)
 }
 
 pub(super) fn copy(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
     let len = args.scalar(8);
-    let (source, target) = (Memory::range(args, 4, len)?, Memory::range(args, 6, len)?);
-    runtime.schedule.send(fences(args)?, |queue| queue.copy(&source, &target)).map(drop)
+    let source = Memory::range(args, 4, len)?;
+    let target = Memory::range(args, 6, len)?;
+    let copy = runtime.schedule.queue_on(target.device())?.copy_between_devices(&source, &target);
+    runtime.schedule.send(fences(args)?, copy).map(drop)
 }
 
 pub(super) fn file_from_memory(_: &mut Runtime, args: Args<'_>) -> Result<Slot> {
@@ -93,14 +102,21 @@ fn submit<'a>(
     args: Args<'_>,
     table: impl ExactSizeIterator<Item = Args<'a>>,
 ) -> Result<()> {
-    let ((commands, slots), given) = (args.object::<CommandBuffer>(4)?.finished()?, table.len());
+    let Recorded { commands, slots, foreign } = args.object::<CommandBuffer>(4)?.finished()?;
+    let given = table.len();
     ensure!(given >= *slots, InvalidArgument, "{given} buffers are bound to {slots} slots");
+    let queue = runtime.queue(args)?;
+    let mut mirrors = Mirrors::default();
     let mut bindings = SmallVec::<[Buffer; 8]>::new();
     for entry in table.take(*slots) {
         bindings.push(match Memory::nullable(entry, 0)? {
-            Some(memory) => memory.slice(entry.scalar(1), entry.scalar(2))?,
-            None => runtime.schedule.device().allocate(0)?,
+            Some(memory) => mirrors.reach(queue, &memory, entry.scalar(1), entry.scalar(2))?,
+            None => queue.device().allocate(0)?,
         });
     }
-    runtime.schedule.send(fences(args)?, |queue| queue.submit(commands).bind(&bindings)).map(drop)
+    for memory in foreign {
+        bindings.push(mirrors.reach(queue, memory, 0, WHOLE)?);
+    }
+    let submission = queue.submit(commands).bind(&bindings);
+    mirrors.send(runtime, fences(args)?, submission)
 }

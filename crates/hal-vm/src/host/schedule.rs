@@ -1,4 +1,4 @@
-//! Maps a program's fences onto one queue, without ever blocking for them.
+//! Maps a program's fences onto its queues, without ever blocking for them.
 //!
 //! The compiler signals a fence before anything waits for it, so program order satisfies every
 //! wait. Each operation of a call therefore follows the one before, a fence is only the timepoint
@@ -8,12 +8,14 @@
 //! A program may still wait for a fence that it signals later. That fence becomes a semaphore, and
 //! from then on operations are unordered and follow only their fences and what was awaited.
 
+use std::collections::VecDeque;
 use std::task::Poll;
 
-use hal_core::{Buffer, Device, Queue, Result, Submission, Timepoint, error};
+use hal_core::{Buffer, Device, Error, Queue, Result, Semaphore, Submission, Timepoint, error};
 use smallvec::{SmallVec, smallvec};
 
 use super::fence::{Fence, Source};
+use super::watch::Watch;
 
 /// Timepoints that must all be reached.
 pub(crate) type Points = SmallVec<[Timepoint; 2]>;
@@ -22,12 +24,17 @@ pub(crate) type Points = SmallVec<[Timepoint; 2]>;
 const MAX_POINTS: usize = 4;
 
 pub(crate) struct Schedule {
-    queue: Queue,
+    /// One for each of the program's devices. There is at least one.
+    pub(super) queues: Vec<Queue>,
+    pub(crate) watch: Watch,
     /// What the next operation follows, and fails with.
     frontier: Points,
     /// The end of the last call that wrote the model's state.
     state: Points,
     unordered: bool,
+    pub(super) max_in_flight: Option<usize>,
+    /// The ends of the latest calls, if their number is bounded.
+    in_flight: VecDeque<Points>,
 }
 
 /// The fences of a queue operation.
@@ -55,41 +62,84 @@ impl Sent for (Buffer, Timepoint) {
 }
 
 impl Schedule {
-    pub(super) fn new(queue: Queue) -> Self {
-        Self { queue, frontier: Points::new(), state: Points::new(), unordered: false }
+    pub(super) fn new(queues: Vec<Queue>, watch: Watch, max_in_flight: Option<usize>) -> Self {
+        Self {
+            queues,
+            watch,
+            frontier: Points::new(),
+            state: Points::new(),
+            unordered: false,
+            max_in_flight,
+            in_flight: VecDeque::new(),
+        }
     }
 
+    /// The queue of the first device.
     pub(crate) fn queue(&self) -> &Queue {
-        &self.queue
+        &self.queues[0]
     }
 
-    pub(crate) fn device(&self) -> &Device {
-        self.queue.device()
+    /// A queue that can use memory of `device`.
+    pub(crate) fn queue_on(&self, device: &Device) -> Result<&Queue> {
+        let queue = self.queues.iter().find(|queue| queue.device() == device);
+        let ours = self.queue().device();
+        queue.ok_or_else(|| error!(InvalidArgument, "the tensor is on {device:?}, not {ours:?}"))
     }
 
-    /// Forgets the last call, so that its failure is not this one's. The queue keeps their order.
-    pub(crate) fn begin_call(&mut self) {
-        let unordered = self.unordered;
-        self.frontier.retain(|point| unordered && point.query() == Poll::Pending);
+    /// Forgets the last call, so that its failure is not this one's. The first queue keeps their
+    /// order.
+    pub(crate) fn begin_call(&mut self) -> Result<()> {
+        self.watch.start();
+        if self.max_in_flight.is_some_and(|most| self.in_flight.len() >= most) {
+            for point in &self.in_flight[0] {
+                self.watch.settle(point)?;
+            }
+            self.in_flight.pop_front();
+        }
+        let has_several_queues = self.queues.len() > 1;
+        if has_several_queues && !self.unordered {
+            self.frontier.iter().fold(self.queue().barrier(), Submission::after).send()?;
+            self.frontier = smallvec![self.queue().barrier().send()?];
+        } else {
+            let unordered = self.unordered;
+            self.frontier.retain(|point| unordered && point.query() == Poll::Pending);
+        }
         self.frontier.extend(self.state.iter().cloned());
+        Ok(())
     }
 
     /// Makes every later call fail if this one does. It stored results that it had not really
     /// waited for, so after a failure the state would be garbage.
     pub(crate) fn note_state_written(&mut self) -> Result<()> {
-        self.state = self.end_call()?;
+        self.state = self.reached()?;
         Ok(())
+    }
+
+    /// Makes every later call fail, since this one was cut off while it changed the state.
+    pub(crate) fn note_state_torn(&mut self, cause: &Error) {
+        let never = Semaphore::new();
+        never.fail(cause.clone().context("an earlier call left the model's state half written"));
+        self.state = smallvec![never.at(1)];
     }
 
     /// Blocks until every call has ended. Fails if one that wrote the state did.
     pub(super) fn drain(&self) -> Result<()> {
         self.frontier.iter().for_each(|point| _ = point.wait());
-        self.queue.barrier().send()?.wait()?;
+        self.queue().barrier().send()?.wait()?;
         Timepoint::all(&self.state).wait()
     }
 
     /// The moment at which the call's results are ready.
     pub(crate) fn end_call(&mut self) -> Result<Points> {
+        let end = self.reached()?;
+        if self.max_in_flight.is_some() {
+            self.in_flight.push_back(end.clone());
+        }
+        Ok(end)
+    }
+
+    /// The moment at which all that was sent or followed so far has happened.
+    pub(super) fn reached(&self) -> Result<Points> {
         self.merge(self.frontier.clone())
     }
 
@@ -104,14 +154,14 @@ impl Schedule {
             || error!(FailedPrecondition, "the module waits for a fence that it never signals");
         self.follow(fence.source().ok_or_else(never)?.points());
         if self.frontier.len() > MAX_POINTS {
-            self.frontier = self.merge(self.frontier.clone())?;
+            self.frontier = self.reached()?;
         }
         Ok(())
     }
 
     /// Blocks for all that was followed, which the host must do before it touches a buffer.
     pub(super) fn synchronize(&self) -> Result<()> {
-        Timepoint::all(&self.frontier).wait()
+        self.watch.wait(&self.frontier)
     }
 
     /// The timepoints of `fence`, for an operation that waits for it.
@@ -126,19 +176,18 @@ impl Schedule {
         if points.len() <= MAX_POINTS {
             return Ok(points);
         }
-        let merged = points.iter().fold(self.queue.barrier().unordered(), Submission::after);
+        let merged = points.iter().fold(self.queue().barrier().unordered(), Submission::after);
         Ok(smallvec![merged.send()?])
     }
 
-    /// Sends the operation that `start` makes.
+    /// Sends an operation in its turn.
     pub(super) fn send<T: Sent>(
         &mut self,
         Fences { wait, signal }: Fences<'_>,
-        start: impl FnOnce(&Queue) -> Submission<T>,
+        submission: Submission<T>,
     ) -> Result<T> {
         let waits = wait.map(|fence| self.points(fence)).unwrap_or_default();
-        let mut submission =
-            self.frontier.iter().chain(waits).fold(start(&self.queue), Submission::after);
+        let mut submission = self.frontier.iter().chain(waits).fold(submission, Submission::after);
         if let Some(semaphore) = signal.map(Fence::semaphore).transpose()?.flatten() {
             submission = submission.signal(semaphore, 1);
         }
@@ -155,6 +204,11 @@ impl Schedule {
 
     /// Sends an operation that does nothing but wait and signal.
     pub(super) fn barrier(&mut self, fences: Fences<'_>) -> Result<()> {
-        self.send(fences, Queue::barrier).map(drop)
+        self.join(fences, &[])
+    }
+
+    /// Like [`barrier`](Self::barrier), and waits for `points` too.
+    pub(super) fn join(&mut self, fences: Fences<'_>, points: &[Timepoint]) -> Result<()> {
+        self.send(fences, points.iter().fold(self.queue().barrier(), Submission::after)).map(drop)
     }
 }

@@ -80,8 +80,16 @@ pub(super) fn create(_: &mut Runtime, args: Args<'_>) -> Result<Slot> {
         "a tensor has encoding {encoding}, not dense"
     );
     let memory = Memory::argument(args, 0)?.subspan(args.scalar(1), args.scalar(2))?;
-    let (element, shape) = (ElementType(args.scalar(3)), dims(args, 5).collect());
-    Ok(Slot::object(View { memory, element, shape }))
+    let view =
+        View { memory, element: ElementType(args.scalar(3)), shape: dims(args, 5).collect() };
+    let wanted = view.element.byte_len(&view.shape)?;
+    let len = view.memory.buffer.len();
+    ensure!(
+        wanted <= len,
+        OutOfRange,
+        "the module makes a {view} tensor of {wanted} bytes, but its buffer has {len}"
+    );
+    Ok(Slot::object(view))
 }
 
 pub(super) fn assert(_: &mut Runtime, args: Args<'_>) -> Result<()> {

@@ -1,9 +1,11 @@
 //! Runs decoded functions.
 
+use std::sync::Arc;
+
 use hal_core::{Error, ErrorKind, Result, ensure, error};
 
 use super::object::Ref;
-use super::op::{Callee, Mismatch, Op, Operand};
+use super::op::{Callee, Function, Mismatch, Op, Operand};
 use super::program::Program;
 use super::registers::{Args, Registers, Returned, Slot};
 use crate::bytes::{little_endian, span};
@@ -12,12 +14,37 @@ use crate::bytes::{little_endian, span};
 const MAX_DEPTH: usize = 10_000;
 const MAX_REGISTERS: usize = 1 << 22;
 
-/// Provides a program's imports, which it numbers as the program does.
+/// What programs run on.
 pub(crate) trait Host {
-    fn is_linked(&self, import: usize) -> bool;
+    /// Calls one of its functions, which must return values of the types that were imported.
+    fn call(&mut self, function: usize, args: Args<'_>) -> Result<Returned>;
 
-    /// Must return values of the types in the import's signature.
-    fn call(&mut self, import: usize, args: Args<'_>) -> Result<Returned>;
+    /// Fails if the program must stop. It is asked at every call and on every turn of a loop.
+    fn check_interrupt(&self) -> Result<()>;
+}
+
+/// A program that has been linked, and its state.
+#[derive(Clone, Debug)]
+pub(crate) struct Instance {
+    pub(crate) program: Arc<Program>,
+    /// What each of the program's imports stands for.
+    pub(crate) imports: Arc<[Import]>,
+    pub(crate) globals: Globals,
+}
+
+#[derive(Debug)]
+pub(crate) enum Import {
+    Host(usize),
+    Linked(Entry),
+    /// An optional import that nothing provides.
+    Missing(Error),
+}
+
+/// A function of one of the instances that run together.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Entry {
+    pub(crate) instance: usize,
+    pub(crate) function: usize,
 }
 
 /// The state that a program keeps between calls.
@@ -41,7 +68,7 @@ pub(crate) struct Stack {
 
 #[derive(Clone, Copy, Debug)]
 struct Frame {
-    function: usize,
+    entry: Entry,
     /// The index of the next operation.
     next: usize,
     /// Where its registers start in each bank.
@@ -50,25 +77,28 @@ struct Frame {
 }
 
 impl Stack {
-    /// Calls `function` with [`Self::values`], which must have its input types, and leaves the
-    /// results there.
+    /// Calls `entry` with [`Self::values`], which must have its input types, and leaves the results
+    /// there.
     pub(crate) fn run(
         &mut self,
-        program: &Program,
-        function: usize,
-        globals: &mut Globals,
+        instances: &mut [Instance],
+        entry: Entry,
         host: &mut impl Host,
     ) -> Result<()> {
         let mut run = || {
-            self.enter(program, function)?;
+            self.enter(instances, entry)?;
             while let Some(frame) = self.frames.last_mut() {
                 let registers = Registers {
                     words: &mut self.words[frame.words..],
                     refs: &mut self.refs[frame.refs..],
                 };
-                match frame.resume(program, registers, &mut self.values, globals, host)? {
-                    Some(callee) => self.enter(program, callee)?,
-                    None => self.leave(program),
+                let instance = &mut instances[frame.entry.instance];
+                match frame.resume(instance, registers, &mut self.values, host)? {
+                    Some(callee) => {
+                        host.check_interrupt()?;
+                        self.enter(instances, callee)?;
+                    }
+                    None => self.leave(instances),
                 }
             }
             Ok(())
@@ -76,30 +106,29 @@ impl Stack {
         run().inspect_err(|_| *self = Self::default())
     }
 
-    fn enter(&mut self, program: &Program, function: usize) -> Result<()> {
-        let (words, refs) = (self.words.len(), self.refs.len());
+    fn enter(&mut self, instances: &[Instance], entry: Entry) -> Result<()> {
+        let frame = Frame { entry, next: 0, words: self.words.len(), refs: self.refs.len() };
         let depth = self.frames.len();
         ensure!(
-            depth < MAX_DEPTH && words + refs < MAX_REGISTERS,
+            depth < MAX_DEPTH && frame.words + frame.refs < MAX_REGISTERS,
             ResourceExhausted,
             "stack overflow: the module's recursion is {depth} calls deep"
         );
-        self.frames.push(Frame { function, next: 0, words, refs });
-        let function = &program.functions[function];
-        self.words.resize(words + function.words, 0);
-        self.refs.resize(refs + function.refs, None);
+        self.frames.push(frame);
+        let function = entry.code(instances);
+        self.words.resize(frame.words + function.words, 0);
+        self.refs.resize(frame.refs + function.refs, None);
         self.receive(&function.inputs);
         Ok(())
     }
 
-    fn leave(&mut self, program: &Program) {
+    fn leave(&mut self, instances: &[Instance]) {
         if let Some(callee) = self.frames.pop() {
             self.words.truncate(callee.words);
             self.refs.truncate(callee.refs);
         }
         if let Some(caller) = self.frames.last()
-            && let Op::Call { results, .. } =
-                &program.functions[caller.function].ops[caller.next - 1]
+            && let Op::Call { results, .. } = &caller.entry.code(instances).ops[caller.next - 1]
         {
             self.receive(results);
         }
@@ -116,18 +145,23 @@ impl Stack {
     }
 }
 
+impl Entry {
+    fn code(self, instances: &[Instance]) -> &Function {
+        &instances[self.instance].program.functions[self.function]
+    }
+}
+
 impl Frame {
     /// Runs until it calls the function that is returned here, or itself returns. Either way it
     /// passes `values`.
     fn resume(
         &mut self,
-        program: &Program,
+        Instance { program, imports, globals }: &mut Instance,
         mut registers: Registers<'_>,
         values: &mut Vec<Slot>,
-        globals: &mut Globals,
         host: &mut impl Host,
-    ) -> Result<Option<usize>> {
-        let ops = &program.functions[self.function].ops;
+    ) -> Result<Option<Entry>> {
+        let ops = &program.functions[self.entry.function].ops;
         let mut pass = |registers: &mut Registers<'_>, operands: &[Operand]| {
             values.extend(operands.iter().map(|&operand| registers.get(operand)));
             registers.release(operands);
@@ -163,11 +197,18 @@ impl Frame {
                 Op::Call { callee, ref inputs, ref results } => {
                     let args = Args { registers: &registers, operands: inputs };
                     let returned = match callee {
-                        Callee::Import(import) => host.call(import, args)?,
+                        Callee::Import(import) => match imports[import] {
+                            Import::Host(function) => host.call(function, args)?,
+                            Import::Linked(entry) => {
+                                pass(&mut registers, inputs);
+                                return Ok(Some(entry));
+                            }
+                            Import::Missing(ref reason) => return Err(reason.clone()),
+                        },
                         Callee::Builtin(builtin) => builtin(args)?,
                         Callee::Function(function) => {
                             pass(&mut registers, inputs);
-                            return Ok(Some(function));
+                            return Ok(Some(Entry { function, ..self.entry }));
                         }
                     };
                     registers.release(inputs);
@@ -178,16 +219,25 @@ impl Frame {
                             registers.set(results[0], first);
                             registers.set(results[1], second);
                         }
+                        Returned::Many(values) => {
+                            for (&result, value) in results.iter().zip(values) {
+                                registers.set(result, value);
+                            }
+                        }
                     }
                 }
                 Op::IsLinked { import, result } => {
-                    registers.set(result, Slot::scalar(host.is_linked(import)));
+                    let is_linked = !matches!(imports[import], Import::Missing(_));
+                    registers.set(result, Slot::scalar(is_linked));
                 }
                 Op::Branch { index, ref edges } => {
                     let edge = choose(edges, registers.bits(index));
                     for &(source, destination) in &edge.moves {
                         let value = registers.take(source);
                         registers.set(destination, value);
+                    }
+                    if edge.target < self.next {
+                        host.check_interrupt()?;
                     }
                     self.next = edge.target;
                 }
@@ -201,7 +251,7 @@ impl Frame {
                 },
             }
         }
-        Err(error!(InvalidArgument, "function {} ends without returning", self.function))
+        Err(error!(InvalidArgument, "function {} ends without returning", self.entry.function))
     }
 }
 

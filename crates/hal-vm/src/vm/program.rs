@@ -39,12 +39,12 @@ pub(super) struct Declarations {
     /// Names such as `i32` and `hal.buffer`, without any type arguments.
     pub(super) types: Vec<String>,
     pub(super) rodata: Vec<Arc<Bytes>>,
-    pub(super) imports: Vec<Import>,
+    pub(super) imports: Vec<ImportDeclaration>,
     pub(super) signatures: Vec<Signature>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Import {
+pub(crate) struct ImportDeclaration {
     pub(crate) name: String,
     pub(crate) convention: String,
     pub(crate) optional: bool,
@@ -62,7 +62,7 @@ pub(crate) struct Export {
 
 impl Program {
     /// The compilers whose modules load, for the error that asks for one.
-    pub(crate) const ADVICE: &str = "recompile it with IREE 3.13 or 3.14 \
+    pub(crate) const ADVICE: &str = "recompile it with IREE 3.11 to 3.14 \
         (`pip install iree-base-compiler==3.14.0`)";
 
     pub(crate) fn load(file: &SharedBytes) -> Result<Self> {
@@ -85,7 +85,7 @@ impl Program {
         Self::read(module, file, external).map_err(malformed)
     }
 
-    pub(crate) fn imports(&self) -> &[Import] {
+    pub(crate) fn imports(&self) -> &[ImportDeclaration] {
         &self.declarations.imports
     }
 
@@ -112,6 +112,17 @@ impl Program {
             global_bytes: bytes as usize,
             global_refs: refs as usize,
         })
+    }
+}
+
+impl ImportDeclaration {
+    /// Fails if some are repeated, which only IREE's own imports have.
+    pub(crate) fn inputs(&self) -> Result<Vec<ValueType>> {
+        self.signature.fixed_inputs()
+    }
+
+    pub(crate) fn outputs(&self) -> &[ValueType] {
+        &self.signature.outputs
     }
 }
 
@@ -150,9 +161,9 @@ fn rodata(segment: vmfb::Rodata<'_>, file: &SharedBytes, external: u64) -> Resul
     }
 }
 
-fn import(entry: vmfb::Import<'_>) -> Result<Import> {
+fn import(entry: vmfb::Import<'_>) -> Result<ImportDeclaration> {
     let convention = convention(entry.signature());
-    Ok(Import {
+    Ok(ImportDeclaration {
         name: entry.name().to_owned(),
         convention: convention.to_owned(),
         optional: entry.flags() & OPTIONAL_IMPORT != 0,

@@ -111,6 +111,11 @@ impl<'a> Args<'a> {
         T::from_word(self.registers.bits(self.operands[position]))
     }
 
+    /// All of them, of a callee that has no repeated ones.
+    pub(crate) fn slots(self) -> impl Iterator<Item = Slot> {
+        self.operands.iter().map(|&operand| self.registers.get(operand))
+    }
+
     pub(crate) fn reference(self, position: usize) -> &'a Ref {
         match self.operands[position] {
             Operand::Ref { index, .. } => &self.registers.refs[usize::from(index)],
@@ -171,6 +176,7 @@ pub(crate) enum Returned {
     Nothing,
     One(Slot),
     Two(Slot, Slot),
+    Many(Vec<Slot>),
 }
 
 impl From<()> for Returned {

@@ -6,7 +6,7 @@ use std::thread;
 
 use hal_core::ErrorKind::{Aborted, InvalidArgument, NotFound, OutOfRange};
 use hal_core::{Device, Result, Semaphore, error};
-use hal_vm::{ElementType, Tensor, Value};
+use hal_vm::{ElementType, Module, Tensor, Value};
 
 use super::{assert_fails, call, load, tensor};
 
@@ -23,6 +23,7 @@ super::tests![
     a_failed_input_fails_its_call_and_no_other,
     wrong_inputs_are_named_and_the_model_still_runs,
     a_loop_of_calls_reuses_its_memory,
+    early_launch_changes_no_result,
     true_checks_pass_and_false_ones_name_the_element,
 ];
 
@@ -138,12 +139,13 @@ fn wrong_inputs_are_named_and_the_model_still_runs(device: &Device) -> Result<()
     let elsewhere = tensor(&cpu_hal::open("cpu")?, &[1024], &ramp(1));
     let cases = [
         ("double", vec![], "double: 0 inputs were given, but it takes 1"),
-        ("double", vec![four()], "input0 must be 1024xf32, not 4xf32"),
+        ("double", vec![four()], "double: input 0 must be 1024xf32, not 4xf32"),
         ("double", vec![tensor(device, &[1024], &[1; 1024])], "must be 1024xf32, not 1024xi32"),
         ("double", vec![1.5f32.into()], "input 0: expected a tensor, not the f32 1.5"),
-        ("double", vec![Value::Null], "expected a tensor, not null"),
+        ("double", vec![Value::Null], "input 0 must be 1024xf32, not null"),
         ("double", vec![elsewhere], "input 0: the tensor is on"),
-        ("square", vec![four()], "at least 2 dimensions, not 4xf32"),
+        ("square", vec![four()], "input 0 must be ?x?xi32, not 4xf32"),
+        ("triple_until", vec![tensor(device, &[], &[1]), four()], "input 1 must be i32, not 4xf32"),
         ("pick", vec![four(), four()], "input 1: expected an i64, not a 4xf32 tensor"),
         ("pick", vec![four(), 1.5.into()], "input 1: expected an i64, not the f64 1.5"),
     ];
@@ -171,6 +173,20 @@ fn a_loop_of_calls_reuses_its_memory(device: &Device) -> Result<()> {
     }
     let stats = device.memory_stats(hal_core::MemoryKind::Device);
     assert!(stats.peak < 16 * 256, "{stats:?}");
+    Ok(())
+}
+
+fn early_launch_changes_no_result(device: &Device) -> Result<()> {
+    let module = Module::new(MODEL)?;
+    // SAFETY: the fixture is our own.
+    let early = unsafe { module.loader(device).early_launch().load() }?;
+    let [early, plain] = [early, load(device, MODEL)?].map(|mut model| {
+        // Each call has two dependent kernels, and reuses the memory that the last one wrote.
+        let inputs = (0..200u8).map(|start| tensor(device, &[2, 3], &ramp(start.into())[..6]));
+        let outputs: Vec<_> = inputs.map(|x| model.call("layers", &[x])).collect();
+        outputs.into_iter().map(|y| y?.tensor(0)?.to_bytes()).collect::<Result<Vec<_>>>()
+    });
+    assert_eq!(early?, plain?);
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! The runtime functions that compiled models seldom call.
 
-use hal_core::ErrorKind::{FailedPrecondition, NotFound};
+use hal_core::ErrorKind::{FailedPrecondition, NotFound, OutOfRange};
 use hal_core::{Device, Pod, Result};
 use hal_vm::{Module, Tensor, Value};
 
@@ -14,6 +14,7 @@ super::tests![
     waiting_for_a_fence_that_nothing_signals_is_an_error,
     an_indirect_dispatch_runs_the_grid_in_its_buffer,
     gather_places_parts_of_splats_and_data,
+    a_view_must_fit_its_buffer,
 ];
 
 fn bytes<T: Pod>(values: &[T]) -> Value {
@@ -68,6 +69,29 @@ fn an_indirect_dispatch_runs_the_grid_in_its_buffer(device: &Device) -> Result<(
         model.call("dispatch_indirect", &inputs)?.wait()?;
         assert_eq!(y.to_vec::<f32>()?[0], expected);
     }
+    Ok(())
+}
+
+fn a_view_must_fit_its_buffer(device: &Device) -> Result<()> {
+    const F32: i32 = 0x2100_0020;
+    const I4: i32 = 0x1000_0004;
+    let mut model = load(device, IMPORTS)?;
+    let mut view = |len: i64, element: i32, [rows, columns]: [i64; 2]| {
+        let bytes = tensor(device, &[16], &[7u8; 16]);
+        let inputs = [bytes, len.into(), element.into(), rows.into(), columns.into()];
+        model.call("view", &inputs)?.tensor(0)?.to_bytes()
+    };
+    assert_eq!(view(16, F32, [2, 2])?, [7; 16]);
+    assert_eq!(view(16, F32, [1, 1])?, [7; 4]);
+    assert_eq!(view(5, I4, [3, 3])?, [7; 5]);
+    assert_eq!(view(0, F32, [0, 9])?, [0; 0]);
+    assert_fails(
+        view(8, F32, [2, 2]),
+        OutOfRange,
+        "2x2xf32 tensor of 16 bytes, but its buffer has 8",
+    );
+    assert_fails(view(4, I4, [3, 3]), OutOfRange, "of 5 bytes, but its buffer has 4");
+    assert_fails(view(16, F32, [1 << 62, 4]), OutOfRange, "too large");
     Ok(())
 }
 

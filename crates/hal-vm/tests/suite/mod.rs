@@ -1,8 +1,12 @@
 //! The tests that run on every kind of device. Their fixtures are compiled for all of them.
 
 mod calls;
+mod devices;
 mod imports;
+mod limits;
+mod linking;
 mod state;
+mod weights;
 
 use std::fmt::Debug;
 use std::process::ExitCode;
@@ -22,8 +26,16 @@ use tests;
 
 /// Runs each test on a device of its own, or ignores them all if none can be opened.
 pub(crate) fn run(open: Option<fn() -> Result<Device>>) -> ExitCode {
-    let tests = [calls::TESTS, imports::TESTS, state::TESTS].concat();
-    let trials = tests.into_iter().map(|(name, test)| {
+    let tests = [
+        calls::TESTS,
+        devices::TESTS,
+        imports::TESTS,
+        limits::TESTS,
+        linking::TESTS,
+        state::TESTS,
+        weights::TESTS,
+    ];
+    let trials = tests.concat().into_iter().map(|(name, test)| {
         let run = move || Ok(test(&open.ok_or("there is no device")?()?)?);
         Trial::test(name, run).with_ignored_flag(open.is_none())
     });
@@ -39,20 +51,26 @@ fn tensor<T: Element>(device: &Device, shape: &[usize], data: &[T]) -> Value {
     Tensor::from_slice(device, shape, data).unwrap().into()
 }
 
-fn safetensors(scope: &str, tensors: &[(&str, &[f32])]) -> Result<Parameters> {
-    let (mut index, mut data) = (Vec::new(), Vec::new());
+/// A file whose data starts at a multiple of 64 bytes.
+fn safetensors_file(tensors: &[(&str, &[f32])]) -> Vec<u8> {
+    let mut index = Vec::new();
+    let mut data = Vec::new();
     for (name, values) in tensors {
-        let (shape, start) = (values.len(), data.len());
+        let offsets = [data.len(), data.len() + size_of_val(*values)];
         data.extend(values.iter().flat_map(|value| value.to_le_bytes()));
-        let offsets = [start, data.len()];
+        let shape = values.len();
         index.push(format!(
             r#""{name}":{{"dtype":"F32","shape":[{shape}],"data_offsets":{offsets:?}}}"#
         ));
     }
-    let index = format!("{{{}}}", index.join(","));
-    let file = [&(index.len() as u64).to_le_bytes(), index.as_bytes(), &data].concat();
+    let mut index = format!("{{{}}}", index.join(",")).into_bytes();
+    index.resize((8 + index.len()).next_multiple_of(64) - 8, b' ');
+    [&(index.len() as u64).to_le_bytes()[..], &index, &data].concat()
+}
+
+fn safetensors(scope: &str, tensors: &[(&str, &[f32])]) -> Result<Parameters> {
     let mut parameters = Parameters::new();
-    parameters.add_bytes(scope, file).map(|()| parameters)
+    parameters.add_bytes(scope, safetensors_file(tensors)).map(|()| parameters)
 }
 
 /// Calls `function` and reads its first output.

@@ -1,24 +1,23 @@
 //! A model's weights, kept in files beside it and found by scope and key.
 
-mod irpa;
-mod safetensors;
-#[cfg(test)]
-mod tests;
-
-use std::collections::BTreeMap;
-use std::fs::File;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use hal_core::{Error, Result, ensure, error};
-use memmap2::Mmap;
+use hal_core::{Result, error};
+use hal_weights::{Format, Tensor, Weights};
 
-use crate::bytes::SharedBytes;
+use crate::host::Allocation;
+use crate::vm::lock;
 
-/// The weights that a module loads by name, from `.irpa` and `.safetensors` files.
+/// The weights that a module loads by name, from anything that [`hal_weights`] opens.
 ///
 /// Each file is added under a scope, which is empty for a module compiled without one. A scope may
-/// hold several files; where keys repeat, the first one added wins, as it does in IREE. Clones
-/// share the files' contents.
+/// hold several files; where keys repeat, the first one added wins, as it does in IREE.
+///
+/// Models that are loaded with the same `Parameters`, or with clones of it, share one copy on each
+/// device of every weight that they use unchanged. It is freed with the last of them.
 ///
 /// ```
 /// let index = br#"{"bias": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}"#;
@@ -33,6 +32,7 @@ use crate::bytes::SharedBytes;
 #[derive(Clone, Debug, Default)]
 pub struct Parameters {
     scopes: BTreeMap<String, BTreeMap<String, Parameter>>,
+    residents: Arc<Mutex<Residents>>,
 }
 
 impl Parameters {
@@ -41,57 +41,58 @@ impl Parameters {
         Self::default()
     }
 
-    /// Maps a file into memory and adds its entries to `scope`. Only its index is read now.
-    ///
-    /// # Safety
-    /// Nothing may change or truncate the file while these parameters, or a program that was given
-    /// them, are alive. [`add_bytes`](Self::add_bytes) has no such condition.
-    pub unsafe fn map_file(&mut self, scope: &str, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let mut add = || {
-            let file = File::open(path)?;
-            ensure!(file.metadata()?.is_file(), InvalidArgument, "not a regular file");
-            // SAFETY: the caller promises that the file stays as it is.
-            self.add_bytes(scope, unsafe { Mmap::map(&file) }?)
-        };
-        add().map_err(|error: Error| error.context(path.display()))
+    /// Adds the tensors of `weights` to `scope`.
+    pub fn add(&mut self, scope: &str, weights: &Weights) {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let scope = self.scopes.entry(scope.to_owned()).or_default();
+        for tensor in weights.tensors() {
+            let parameter =
+                || Parameter { id: NEXT_ID.fetch_add(1, Relaxed), tensor: tensor.clone() };
+            scope.entry(tensor.name().to_owned()).or_insert_with(parameter);
+        }
     }
 
-    /// Adds the entries of a file's `contents` to `scope`. On an error, adds none of them.
+    /// Adds the [mapped](Weights::map) weights at `path` to `scope`. Only their index is read now.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Weights::open`].
+    ///
+    /// # Safety
+    ///
+    /// - Nothing changes or truncates the files while these parameters, or a model that was given
+    ///   them, are alive. [`add`](Self::add) with [`Weights::open`] has no such condition.
+    pub unsafe fn map_file(&mut self, scope: &str, path: impl AsRef<Path>) -> Result<()> {
+        // SAFETY: the caller promises that the files stay as they are.
+        unsafe { Weights::map(path) }.map(|weights| self.add(scope, &weights))
+    }
+
+    /// Adds the entries of a file's `contents` to `scope`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Weights::from_bytes`]. None of them is added.
     pub fn add_bytes(
         &mut self,
         scope: &str,
         contents: impl AsRef<[u8]> + Send + Sync + 'static,
     ) -> Result<()> {
-        let contents = SharedBytes::new(contents);
-        let entries = if irpa::recognizes(contents.as_ref()) {
-            irpa::parse(&contents)?
-        } else if safetensors::recognizes(contents.as_ref()) {
-            safetensors::parse(&contents)?
-        } else {
-            return Err(error!(InvalidArgument, "neither an .irpa nor a .safetensors file"));
-        };
-        let scope = self.scopes.entry(scope.to_owned()).or_default();
-        for (key, parameter) in entries {
-            scope.entry(key).or_insert(parameter);
-        }
-        Ok(())
+        Weights::from_bytes(contents).map(|weights| self.add(scope, &weights))
     }
 
     /// Whether a file that starts with `bytes` claims to be in one of the supported formats.
     pub fn recognizes(bytes: &[u8]) -> bool {
-        irpa::recognizes(bytes) || safetensors::recognizes(bytes)
+        Format::detect(bytes).is_some()
     }
 
     /// Every parameter, sorted by scope and key.
     pub fn entries(&self) -> impl Iterator<Item = ParameterInfo<'_>> {
         self.scopes.iter().flat_map(|(scope, entries)| {
-            entries.iter().map(move |(key, parameter)| {
-                let splat = match parameter {
-                    Parameter::Splat { pattern, .. } => Some(&pattern[..]),
-                    Parameter::Data(_) => None,
-                };
-                ParameterInfo { scope, key, size: parameter.size(), splat }
+            entries.iter().map(move |(key, Parameter { tensor, .. })| ParameterInfo {
+                scope,
+                key,
+                size: tensor.size(),
+                splat: tensor.splat(),
             })
         })
     }
@@ -114,6 +115,10 @@ impl Parameters {
             error!(NotFound, "parameter {key:?} is not among the {count} of scope {scope:?}")
         })
     }
+
+    pub(crate) fn residents(&self) -> MutexGuard<'_, Residents> {
+        lock(&self.residents)
+    }
 }
 
 /// One entry of [`Parameters`].
@@ -130,22 +135,20 @@ pub struct ParameterInfo<'a> {
     pub splat: Option<&'a [u8]>,
 }
 
-/// What a parameter holds.
 #[derive(Clone, Debug)]
-pub(crate) enum Parameter {
-    /// A pattern of 1, 2, 4, 8 or 16 bytes, repeated a whole number of times to fill `size` bytes.
-    Splat {
-        pattern: Vec<u8>,
-        size: u64,
-    },
-    Data(SharedBytes),
+pub(crate) struct Parameter {
+    /// Tells it from one of the same name that a clone of its `Parameters` was given.
+    pub(crate) id: u64,
+    pub(crate) tensor: Tensor,
 }
 
-impl Parameter {
-    pub(crate) fn size(&self) -> u64 {
-        match self {
-            Self::Splat { size, .. } => *size,
-            Self::Data(bytes) => bytes.len() as u64,
-        }
-    }
+/// Some bytes of a [`Parameter`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Part {
+    pub(crate) parameter: u64,
+    pub(crate) offset: u64,
+    pub(crate) len: u64,
 }
+
+/// The constants that models have on devices: for each part, at most one copy on each.
+pub(crate) type Residents = HashMap<Part, Vec<Weak<Allocation>>>;

@@ -1,0 +1,118 @@
+//! Timeouts, stopping, and the bound on calls in flight.
+
+use std::thread;
+use std::time::Duration;
+
+use hal_core::ErrorKind::{Cancelled, DeadlineExceeded, InvalidArgument};
+use hal_core::{Device, Result, Semaphore, error};
+use hal_vm::{Model, Module, Outputs, Tensor, Value};
+
+use super::calls::MODEL;
+use super::{assert_fails, call, load, tensor};
+
+super::tests![
+    a_timeout_ends_loops_and_recursion,
+    a_call_that_is_cut_off_while_it_writes_spoils_the_state,
+    a_timeout_ends_a_wait_and_the_model_still_runs,
+    another_thread_stops_a_loop_or_a_wait,
+    calls_in_flight_are_bounded,
+];
+
+const ENDLESS: &[u8] = include_bytes!("../fixtures/endless.vmfb");
+const SHORT: Duration = Duration::from_millis(5);
+
+/// An input that is ready when `gate` is signalled.
+fn gated<const N: usize>(device: &Device, gate: &Semaphore) -> Result<Value> {
+    Ok(Tensor::from_slice(device, &[N], &[2f32; N])?.after(&gate.at(1)).into())
+}
+
+fn a_timeout_ends_loops_and_recursion(device: &Device) -> Result<()> {
+    let module = Module::new(ENDLESS)?;
+    // SAFETY: the fixture has no kernels.
+    let model = unsafe { module.loader(device).timeout(SHORT).load() }?;
+    for mut model in [model.fork(&device.queue(1))?, model] {
+        assert_fails(model.call("spin", &[]), DeadlineExceeded, "spin: it took over 5ms");
+        assert_fails(model.call("branch_out", &[64.into()]), DeadlineExceeded, "over 5ms");
+        model.set_timeout(Some(Duration::MAX));
+        model.call("branch_out", &[3.into()])?.wait()?;
+    }
+    Ok(())
+}
+
+fn a_call_that_is_cut_off_while_it_writes_spoils_the_state(device: &Device) -> Result<()> {
+    let mut model = load(device, ENDLESS)?;
+    model.set_timeout(Some(Duration::from_millis(200)));
+    assert_fails(model.call("count", &[]), DeadlineExceeded, "count: it took over");
+    let later = model.call("branch_out", &[0.into()]).and_then(|outputs| outputs.wait());
+    assert_fails(later, DeadlineExceeded, "state half written");
+    Ok(())
+}
+
+fn a_timeout_ends_a_wait_and_the_model_still_runs(device: &Device) -> Result<()> {
+    let mut model = load(device, MODEL)?;
+    let gate = Semaphore::new();
+    let outputs = model.call("double", &[gated::<1024>(device, &gate)?])?;
+    assert_fails(outputs.wait_timeout(SHORT), DeadlineExceeded, "");
+    model.set_timeout(Some(SHORT));
+    let inputs = [gated::<4>(device, &gate)?, 0.into()];
+    assert_fails(model.call("pick", &inputs), DeadlineExceeded, "pick: it took over 5ms");
+
+    gate.signal(1)?;
+    model.set_timeout(None);
+    assert!(matches!(model.call("pick", &inputs)?[..], [Value::F32(2.0)]));
+    assert_eq!(outputs.tensor(0)?.to_vec::<f32>()?, [4.0; 1024]);
+    Ok(())
+}
+
+fn stopped(model: &mut Model, function: &str, inputs: &[Value]) -> Result<Outputs> {
+    let stopper = model.stopper();
+    thread::scope(|scope| {
+        let call = scope.spawn(|| model.call(function, inputs));
+        while !call.is_finished() {
+            stopper.stop();
+            thread::sleep(Duration::from_millis(1));
+        }
+        call.join().unwrap()
+    })
+}
+
+fn another_thread_stops_a_loop_or_a_wait(device: &Device) -> Result<()> {
+    assert_fails(stopped(&mut load(device, ENDLESS)?, "spin", &[]), Cancelled, "it was stopped");
+
+    let mut model = load(device, MODEL)?;
+    let gate = Semaphore::new();
+    let inputs = [gated::<4>(device, &gate)?, 0.into()];
+    assert_fails(stopped(&mut model, "pick", &inputs), Cancelled, "it was stopped");
+
+    gate.signal(1)?;
+    model.stopper().stop();
+    let inputs = [2, 100].map(|value: i32| tensor(device, &[], &[value]));
+    assert_eq!(call::<i32>(&mut model, "triple_until", &inputs)?, [162], "a stop does not linger");
+    Ok(())
+}
+
+fn calls_in_flight_are_bounded(device: &Device) -> Result<()> {
+    let module = Module::new(MODEL)?;
+    // SAFETY: the fixture is our own.
+    let load = |calls| unsafe { module.loader(device).max_in_flight(calls).load() };
+    assert_fails(load(0), InvalidArgument, "no call may be in flight");
+
+    let mut model = load(2)?;
+    let gates = [Semaphore::new(), Semaphore::new()];
+    for gate in &gates {
+        model.call("double", &[gated::<1024>(device, gate)?])?;
+    }
+    let x = [tensor(device, &[1024], &[3f32; 1024])];
+    model.set_timeout(Some(SHORT));
+    assert_fails(model.call("double", &x), DeadlineExceeded, "it took over");
+
+    // A call that has failed is over too, and its failure is not the next one's.
+    gates[0].fail(error!(DeadlineExceeded, "the input is late"));
+    model.set_timeout(None);
+    let third = model.call("double", &x)?;
+    model.set_timeout(Some(SHORT));
+    assert_fails(model.call("double", &x), DeadlineExceeded, "it took over");
+    gates[1].signal(1)?;
+    assert_eq!(third.tensor(0)?.to_vec::<f32>()?, [6.0; 1024]);
+    Ok(())
+}
