@@ -7,14 +7,15 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::bundle::{self, Bundle};
+use crate::candle;
 use crate::iree::{self, Iree};
+use crate::minilm::{self, Minilm, Weights};
 use crate::shell::{Run, cargo, command, target_dir};
-use crate::{candle, model};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
     /// Run nothing, and write a folder whose `./run` does the same on a machine with no Rust. It
-    /// holds no weights: for the MiniLM rows, give it `--weights target/models/minilm/minilm.irpa`.
+    /// holds no weights: for the MiniLM rows, give it `--weights target/models/minilm`.
     #[arg(long, value_name = "DIR")]
     bundle: Option<PathBuf>,
     /// Leave out the rows that need IREE's tools and MiniLM, and so download nothing.
@@ -50,11 +51,12 @@ pub(crate) fn run(args: Args) -> Result<()> {
         for tool in ["iree-run-module", "iree-benchmark-module"] {
             bundle.add(&iree.run_module().with_file_name(tool), tool)?;
         }
-        let minilm = model::import_minilm(&iree)?;
+        let minilm = Minilm::download(&iree)?;
         for module in compile_modules(&iree, &minilm)? {
             fs::copy(&module, dir.join(module.file_name().unwrap_or_default()))?;
         }
-        run.arg("--weights").arg(minilm.join("minilm.irpa"));
+        write_reference(&iree, &minilm, &dir)?;
+        run.arg("--weights").arg(&minilm.dir);
     }
     bundle.finish()?;
     if args.bundle.is_some() { Ok(()) } else { run.args(&args.rest).run() }
@@ -70,46 +72,53 @@ fn run_candle(dir: &Path, args: &Args) -> Result<()> {
 }
 
 /// Compiles those that are not yet in the build directory.
-fn compile_modules(iree: &Iree, minilm: &Path) -> Result<Vec<PathBuf>> {
+fn compile_modules(iree: &Iree, minilm: &Minilm<'_>) -> Result<Vec<PathBuf>> {
     let dir = target_dir().join("models/bench");
     fs::create_dir_all(&dir)?;
     fs::write(dir.join("tiny.mlir"), TINY)?;
     fs::write(dir.join("chain200.mlir"), chain(200)?)?;
-    let fixed = dir.join("minilm_static.mlir");
-    if !fixed.exists() {
-        let onnx = dir.join("minilm_static.onnx");
-        let script = "xtask/scripts/fix_onnx_shapes.py";
-        iree.python()
-            .arg(script)
-            .arg(minilm.join("onnx/model.onnx"))
-            .arg(&onnx)
-            .args(["1", "128"])
-            .run()?;
-        model::import_onnx(iree, &onnx, &fixed)?;
-    }
 
-    // IREE's runtime is faster with some modules if they are compiled without binding tables.
-    let direct = [iree::CUDA, &["--iree-hal-indirect-command-buffers=false"]].concat();
-    let cpu = [iree::CPU, &["--iree-llvmcpu-target-cpu=x86-64-v3"]].concat();
-    let mut builds = vec![("minilm_cpu".to_owned(), fixed.clone(), &cpu[..])];
-    for (name, source) in [
-        ("tiny", dir.join("tiny.mlir")),
-        ("chain200", dir.join("chain200.mlir")),
-        ("minilm_static", fixed),
-        ("minilm_dynamic", minilm.join("minilm.mlir")),
+    let sentence = Some([1, 128]);
+    let tensor_cores = minilm::tensor_core_flags();
+    let mut builds = Vec::new();
+    for (name, source, flags) in [
+        ("tiny", dir.join("tiny.mlir"), iree::CUDA),
+        ("chain200", dir.join("chain200.mlir"), iree::CUDA),
+        ("minilm", minilm.import(Weights::Half, sentence)?, &tensor_cores),
+        ("minilm_f32", minilm.import(Weights::Full, sentence)?, iree::CUDA),
+        ("minilm_dynamic", minilm.import(Weights::Full, None)?, iree::CUDA),
     ] {
-        builds.push((format!("{name}_direct"), source.clone(), &direct));
-        builds.push((name.to_owned(), source, iree::CUDA));
+        // IREE's runtime is faster with some modules if they are compiled without binding tables.
+        let direct = [flags, &["--iree-hal-indirect-command-buffers=false"]].concat();
+        builds.push((format!("{name}_direct"), source.clone(), direct));
+        builds.push((name.to_owned(), source, flags.to_vec()));
     }
-    let compile = |(name, source, flags): (String, PathBuf, &[&str])| {
+    let batch = minilm.import(Weights::Half, Some([32, 128]))?;
+    builds.push(("minilm_batch".to_owned(), batch, tensor_cores));
+    let cpu = [iree::CPU, &["--iree-llvmcpu-target-cpu=x86-64-v3"]].concat();
+    builds.push(("minilm_cpu".to_owned(), minilm.import(Weights::Full, sentence)?, cpu));
+
+    let compile = |(name, source, flags): (String, PathBuf, Vec<&str>)| {
         let module = dir.join(name).with_extension("vmfb");
         if !module.exists() {
             eprintln!("compiling {}", module.display());
-            iree.compile(&source, flags, &module).run()?;
+            iree.compile(&source, &flags, &module).run()?;
         }
         Ok(module)
     };
     builds.into_iter().map(compile).collect()
+}
+
+/// Writes a sentence of common words, and what the f32 model makes of it in IREE's own runtime.
+fn write_reference(iree: &Iree, minilm: &Minilm<'_>, dir: &Path) -> Result<()> {
+    let tokens = [101].into_iter().chain(1996..2122).chain([102]);
+    let tokens = tokens.map(|token: u32| token.to_string()).collect::<Vec<_>>().join(" ");
+    fs::write(dir.join("minilm_tokens.txt"), &tokens)?;
+    let mut run = command(iree.run_module());
+    run.current_dir(dir).args(["--module=minilm_cpu.vmfb", "--function=torch_jit"]);
+    run.arg(format!("--parameters=model={}", minilm.dir.join("minilm.irpa").display()));
+    run.args([&tokens, "1", "0"].map(|values| format!("--input=1x128xi64={values}")));
+    run.args(["--device=local-sync", "--output=@minilm_f32.bin"]).read().map(drop)
 }
 
 const TINY: &str = "func.func @main(%x: tensor<1024xf32>) -> tensor<1024xf32> {

@@ -10,6 +10,7 @@ mod fixtures;
 mod fuzz;
 mod iree;
 mod loom;
+mod minilm;
 mod model;
 mod onnx;
 mod performance;

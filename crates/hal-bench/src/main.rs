@@ -1,6 +1,7 @@
 //! Measures the HAL beside hand-written driver code and its peers, in one run on one GPU.
 //! docs/performance.md explains the rows.
 
+mod checkpoint;
 mod costs;
 mod generate;
 mod graphs;
@@ -9,6 +10,7 @@ mod load;
 mod measure;
 mod models;
 mod native;
+mod python;
 mod raw;
 mod raw_graph;
 mod report;
@@ -37,8 +39,8 @@ struct Args {
     /// The folder of tools and modules for the model rows, which run on the first GPU.
     #[arg(long, value_name = "DIR")]
     models: Option<PathBuf>,
-    /// MiniLM's parameters.
-    #[arg(long, value_name = "FILE")]
+    /// The folder of MiniLM's parameters, as `cargo xtask model minilm` writes it.
+    #[arg(long, value_name = "DIR")]
     weights: Option<PathBuf>,
     /// Write the figures to this file.
     #[arg(long, value_name = "FILE")]
@@ -72,6 +74,7 @@ const IN_PROCESS: Benchmarks<Bench> = &[
     ("grow", load::grow),
     ("wake", load::wake),
     ("transfer", transfers::slices),
+    ("checkpoint", checkpoint::safetensors),
     ("overlap", transfers::overlap),
     ("costs", costs::per_command),
     ("threads", costs::threads),
@@ -81,6 +84,9 @@ const IN_PROCESS: Benchmarks<Bench> = &[
 const MODELS: Benchmarks<Models> = &[
     ("model-small", Models::small),
     ("model-minilm", Models::minilm),
+    ("model-batch", Models::minilm_in_batches),
+    ("model-f32", Models::minilm_in_f32),
+    ("model-dynamic", Models::minilm_of_any_shape),
     ("model-cpu", Models::minilm_on_cpu),
 ];
 

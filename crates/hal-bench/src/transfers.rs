@@ -1,28 +1,61 @@
 //! Moving bytes between the host and the device.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
-use hal_core::{MemoryKind, Timepoint};
+use hal_core::{Buffer, MemoryKind, Timepoint};
 
 use crate::measure::{compare, time, total};
 use crate::report::{Report, Target};
 use crate::workload::{Bench, KERNELS};
 
-fn random_bytes(len: usize) -> Vec<u8> {
+pub(crate) fn random_bytes(len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(2).fill(&mut bytes);
     bytes
+}
+
+pub(crate) const PINNED: &str = "a copy from pinned memory";
+/// Four fifths of the pinned copy's rate.
+pub(crate) const AT_THE_BUS_SPEED: Target = Target::Within(1.25);
+
+/// Uploads as fast as the bus allows.
+pub(crate) struct PinnedCopy {
+    source: Buffer,
+    target: Buffer,
+}
+
+impl PinnedCopy {
+    const LEN: usize = 512 << 20;
+
+    pub(crate) fn new(Bench { device, .. }: &Bench) -> Result<Self> {
+        let source = device.allocate_in(MemoryKind::Pinned, Self::LEN)?;
+        Ok(Self { source, target: device.allocate(Self::LEN)? })
+    }
+
+    pub(crate) fn time(&self, bytes: usize) -> Result<Duration> {
+        let queue = self.target.device().queue(0);
+        time(|| {
+            let copies =
+                (0..bytes / Self::LEN).map(|_| queue.copy(&self.source, &self.target).send());
+            Ok(Timepoint::all(&copies.collect::<Result<Vec<_>, _>>()?).wait()?)
+        })
+    }
 }
 
 pub(crate) fn slices(bench: &Bench, report: &mut Report) -> Result<()> {
     const LEN: usize = 512 << 20;
     let source = random_bytes(LEN);
     let buffers = [bench.device.allocate(LEN)?, bench.device.allocate(LEN)?];
-    let (mut our_copy, mut raw_copy) = (vec![1u8; LEN], vec![1u8; LEN]);
-    let [upload, raw_upload, download, raw_download] = compare(
+    let mut our_copy = vec![1u8; LEN];
+    let mut raw_copy = vec![1u8; LEN];
+    let pinned = PinnedCopy::new(bench)?;
+    let [upload, raw_upload, pinned_upload, download, raw_download] = compare(
         7,
         [
             &mut || time(|| Ok(buffers[0].upload(&source)?)),
             &mut || time(|| bench.raw.upload(&source, &buffers[1])),
+            &mut || pinned.time(LEN),
             // Each side reads back what the other wrote.
             &mut || time(|| Ok(buffers[1].download_into(&mut our_copy)?)),
             &mut || time(|| bench.raw.download(&buffers[0], &mut raw_copy)),
@@ -31,6 +64,7 @@ pub(crate) fn slices(bench: &Bench, report: &mut Report) -> Result<()> {
     ensure!(our_copy == source && raw_copy == source, "the bytes did not survive the trip");
     let baseline = "the driver's pageable copy";
     report.row("upload 512 MiB from a slice", upload, baseline, raw_upload, Target::Faster(3.0));
+    report.row("upload 512 MiB from a slice", upload, PINNED, pinned_upload, AT_THE_BUS_SPEED);
     report.row(
         "download 512 MiB to a slice",
         download,

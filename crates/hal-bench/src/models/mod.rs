@@ -1,7 +1,9 @@
 //! Whole models: `hal` beside IREE's own tools, as processes that take turns.
 //!
 //! `cargo xtask bench-gpu` puts the tools and the modules in one folder. Every row first checks our
-//! result against IREE's.
+//! result: against IREE's or, for the tensor-core build, against the f32 model's.
+
+mod minilm;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,12 +13,19 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::measure::{take_turns, time};
+use crate::measure::take_turns;
 use crate::report::{Report, Target};
 
 const TURNS: usize = 3;
 /// How long each process keeps calling.
 const SECONDS: &str = "0.3";
+
+const CUDA: &str = "--device=cuda";
+const EARLY: &str = "--early-launch";
+const FASTEST_IREE: &str = "IREE's fastest mode";
+const WITHOUT: &str = "the same file without";
+/// Two runs of one model differ by up to this much.
+const NO_SLOWER: Target = Target::Within(1.01);
 
 pub(crate) struct Models {
     dir: PathBuf,
@@ -45,85 +54,35 @@ impl Models {
         let call =
             |module: &str, flags| Call { module: module.into(), function: "main".into(), flags };
         let tiny = call("tiny", vec![self.floats(&[1024])?]);
-        self.latency(report, "one kernel, as a model", &tiny, 8.0)?;
+        self.latency(report, "one kernel, as a model", &tiny, Target::Faster(8.0))?;
         let chain = call("chain200", vec![self.floats(&[16, 128])?, self.floats(&[128, 128])?]);
-        self.latency(report, "200 dependent layers", &chain, 1.1).map(drop)
-    }
+        self.latency(report, "200 dependent layers", &chain, Target::Faster(1.1))?;
 
-    pub(crate) fn minilm(&self, report: &mut Report) -> Result<()> {
-        let Some(call) = self.minilm_call("minilm_static") else { return Ok(()) };
-        let iree = self.latency(report, "MiniLM, static shapes", &call, 1.1)?;
-        self.latency(
-            report,
-            "MiniLM, dynamic shapes",
-            &Call { module: "minilm_dynamic".into(), ..call.clone() },
-            1.3,
-        )?;
-
-        // IREE's driver has one stream, so its calls never overlap.
-        let ours = call.with(&["--device=cuda", "--concurrency=8"]);
-        let [ours, theirs] =
-            take_turns(TURNS, &mut [&mut || self.ours(&ours), &mut || self.iree(&iree)])?;
-        report.row(
-            "MiniLM, 8 callers, time per call",
-            ours,
-            "IREE's best",
-            theirs,
-            Target::Faster(2.0),
-        );
-
-        let first = call.with(&["--device=cuda", "--output="]);
-        let run = |tool: &[&str]| time(|| self.run(tool, &first).map(drop));
-        let [ours, theirs] =
-            take_turns(5, &mut [&mut || run(&["hal", "run"]), &mut || run(&["iree-run-module"])])?;
-        report.row(
-            "process start to MiniLM's first result",
-            ours,
-            "iree-run-module",
-            theirs,
-            Target::Within(1.0),
-        );
+        let plain = self.checked(&chain.with(&[CUDA]), &chain.with(&[CUDA]))?;
+        let early = plain.with(&[EARLY]);
+        let [early, plain] =
+            take_turns(TURNS, &mut [&mut || self.ours(&early), &mut || self.ours(&plain)])?;
+        report.row("200 dependent layers, early launch", early, WITHOUT, plain, NO_SLOWER);
         Ok(())
     }
 
-    pub(crate) fn minilm_on_cpu(&self, report: &mut Report) -> Result<()> {
-        let Some(call) = self.minilm_call("minilm_cpu") else { return Ok(()) };
-        let threads = std::thread::available_parallelism()?.get().min(8);
-        let iree =
-            call.with(&["--device=local-task", &format!("--task_topology_group_count={threads}")]);
-        let ours =
-            self.checked(&call.with(&[&format!("--device=cpu?threads={threads}")]), &iree)?;
-        // More turns, since a CPU's times vary more than a GPU's.
-        let [ours, theirs] =
-            take_turns(3 * TURNS, &mut [&mut || self.ours(&ours), &mut || self.iree(&iree)])?;
-        report.row(
-            &format!("MiniLM on {threads} CPU threads"),
-            ours,
-            "IREE's local-task",
-            theirs,
-            Target::Within(1.05),
-        );
-        Ok(())
-    }
-
-    /// Reports `call` against the fastest of IREE's four ways to run it, and returns that way.
-    fn latency(&self, report: &mut Report, work: &str, call: &Call, target: f64) -> Result<Call> {
-        let call = call.with(&["--device=cuda"]);
-        let direct = Call { module: format!("{}_direct", call.module), ..call.clone() };
-        let modes = ["--cuda_use_streams=true", "--cuda_use_streams=false"];
-        let iree = self.fastest(
-            [&call, &direct].iter().flat_map(|it| modes.map(|mode| it.with(&[mode]))).collect(),
-        )?;
+    /// Reports `call` against the fastest of IREE's four ways to run it.
+    fn latency(&self, report: &mut Report, work: &str, call: &Call, target: Target) -> Result<()> {
+        let call = call.with(&[CUDA]);
+        let iree = self.fastest(&call)?;
         let ours = self.checked(&call, &call)?;
         let [ours, theirs] =
             take_turns(TURNS, &mut [&mut || self.ours(&ours), &mut || self.iree(&iree)])?;
-        report.row(work, ours, "IREE's fastest mode", theirs, Target::Faster(target));
-        Ok(iree)
+        report.row(work, ours, FASTEST_IREE, theirs, target);
+        Ok(())
     }
 
-    /// Not every mode of IREE runs every module.
-    fn fastest(&self, calls: Vec<Call>) -> Result<Call> {
-        let timed = calls.into_iter().filter_map(|call| {
+    /// Graphs or streams, with or without binding tables. Not every mode runs every module.
+    fn fastest(&self, call: &Call) -> Result<Call> {
+        let direct = Call { module: format!("{}_direct", call.module), ..call.clone() };
+        let modes = ["--cuda_use_streams=true", "--cuda_use_streams=false"];
+        let calls = [call, &direct].into_iter().flat_map(|it| modes.map(|mode| it.with(&[mode])));
+        let timed = calls.filter_map(|call| {
             let time = self.iree(&call).inspect_err(|error| eprintln!("  left out: {error:.160}"));
             Some((time.ok()?, call))
         });
@@ -139,7 +98,8 @@ impl Models {
 
     /// The mean time per call, which is all that IREE's tool reports.
     fn ours(&self, call: &Call) -> Result<Duration> {
-        let report = self.run(&["hal", "bench", "--json", "--duration", SECONDS], call)?;
+        let tool = ["hal", "bench", "--json", "--duration", SECONDS, "--warm-up=0.01s"];
+        let report = self.run(&tool, call)?;
         let report: Value = serde_json::from_str(report.lines().last().unwrap_or_default())?;
         per_call(&report["calls_per_second"])
     }
@@ -178,19 +138,6 @@ impl Models {
         let path = self.scratch.path().join(&shape).with_extension("bin");
         fs::write(&path, bytes)?;
         Ok(format!("--input={shape}f32=@{}", path.display()))
-    }
-
-    fn minilm_call(&self, module: &str) -> Option<Call> {
-        let Some(weights) = &self.weights else {
-            println!("{module}: skipped, for want of --weights");
-            return None;
-        };
-        let mut random = fastrand::Rng::with_seed(4);
-        let tokens: Vec<_> = (0..128).map(|_| random.u32(1000..30000).to_string()).collect();
-        let mut flags =
-            [&tokens.join(" "), "1", "0"].map(|it| format!("--input=1x128xi64={it}")).to_vec();
-        flags.push(format!("--parameters=model={}", weights.display()));
-        Some(Call { module: module.into(), function: "torch_jit".into(), flags })
     }
 }
 

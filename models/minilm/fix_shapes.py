@@ -1,4 +1,4 @@
-"""fix_onnx_shapes.py IN OUT SIZE...: give every input of an ONNX model one fixed shape."""
+"""fix_shapes.py IN OUT SIZE...: give every input of an ONNX model one fixed shape."""
 
 import sys
 
