@@ -13,7 +13,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("cpu-hal", &["hal-core"]),
     ("cuda-hal", &["hal-core", "cuda-driver-sys"]),
     ("nccl-channel", &["hal-core", "cuda-hal", "nccl-sys"]),
-    ("hal-cts", &["hal-core", "cpu-hal"]),
+    ("hal-cts", &["hal-core"]),
     ("hal-weights", &["hal-core"]),
     ("hal-vm", &["hal-core", "hal-weights"]),
     (
@@ -24,7 +24,6 @@ const LAYERS: &[(&str, &[&str])] = &[
             "cpu-hal",
             "cuda-hal",
             "nccl-channel",
-            "hal-cts",
             "hal-vm",
             "hal-weights",
         ],
