@@ -83,7 +83,7 @@ impl<'a> Loader<'a> {
     ///
     /// It runs on the caller's thread, and must return values of the types that were imported. Its
     /// tensors may still be being computed: reading one waits for that, and passing one on does
-    /// not. Its error fails the call.
+    /// not. Its error fails the call, and leaves whatever the program has stored by then.
     ///
     /// ```
     /// use hal_vm::{Module, Tensor, Value};

@@ -128,11 +128,15 @@ fn call(
     let ran = stack.run(instances, entry, runtime);
 
     let schedule = &mut runtime.schedule;
+    let interruption = ran.as_ref().err().filter(|_| schedule.watch.check().is_err());
     if instances.iter().any(|instance| instance.globals.written) {
-        match &ran {
-            Err(cause) if schedule.watch.check().is_err() => schedule.note_state_torn(cause),
-            _ => schedule.note_state_written()?,
+        match interruption {
+            Some(cause) => schedule.note_state_torn(cause),
+            None => schedule.note_state_written()?,
         }
+    }
+    if interruption.is_some() {
+        schedule.end_call()?; // What it has sent is still in flight.
     }
     ran.map_err(|cause| match cause.kind() {
         ErrorKind::InvalidArgument => function.wrong_input(inputs).unwrap_or(cause),

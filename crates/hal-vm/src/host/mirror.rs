@@ -35,7 +35,7 @@ impl Mirrors {
             return Ok(bytes);
         }
         let original = &memory.allocation;
-        let copy = match self.0.iter().find(|mirror| Arc::ptr_eq(&mirror.original, original)) {
+        let copy = match self.0.iter().find(|mirror| is_same(&mirror.original, original)) {
             Some(mirror) => mirror.copy.clone(),
             None => {
                 let copy = queue.device().allocate(original.whole.len())?;
@@ -74,4 +74,13 @@ impl Mirrors {
         }
         schedule.join(fences, &ends)
     }
+}
+
+/// Two of the caller's tensors may be one buffer, whose mirrors would overwrite each other's results.
+fn is_same(one: &Arc<Allocation>, other: &Arc<Allocation>) -> bool {
+    let place = |it: &Allocation| {
+        let address = if it.from_alloca { None } else { it.whole.address().ok() };
+        Some((it.whole.device().clone(), address?, it.whole.len()))
+    };
+    Arc::ptr_eq(one, other) || place(one).is_some_and(|it| Some(it) == place(other))
 }

@@ -11,7 +11,7 @@
 use std::collections::VecDeque;
 use std::task::Poll;
 
-use hal_core::{Buffer, Device, Error, Queue, Result, Semaphore, Submission, Timepoint, error};
+use hal_core::{Buffer, Device, Error, ErrorKind, Queue, Result, Submission, Timepoint, error};
 use smallvec::{SmallVec, smallvec};
 
 use super::fence::{Fence, Source};
@@ -31,6 +31,8 @@ pub(crate) struct Schedule {
     frontier: Points,
     /// The end of the last call that wrote the model's state.
     state: Points,
+    /// Why no call can run again, once one was cut off while it wrote the state.
+    torn: Option<Error>,
     unordered: bool,
     pub(super) max_in_flight: Option<usize>,
     /// The ends of the latest calls, if their number is bounded.
@@ -68,6 +70,7 @@ impl Schedule {
             watch,
             frontier: Points::new(),
             state: Points::new(),
+            torn: None,
             unordered: false,
             max_in_flight,
             in_flight: VecDeque::new(),
@@ -89,6 +92,7 @@ impl Schedule {
     /// Forgets the last call, so that its failure is not this one's. The first queue keeps their
     /// order.
     pub(crate) fn begin_call(&mut self) -> Result<()> {
+        self.torn.clone().map_or(Ok(()), Err)?;
         self.watch.start();
         if self.max_in_flight.is_some_and(|most| self.in_flight.len() >= most) {
             for point in &self.in_flight[0] {
@@ -117,13 +121,13 @@ impl Schedule {
 
     /// Makes every later call fail, since this one was cut off while it changed the state.
     pub(crate) fn note_state_torn(&mut self, cause: &Error) {
-        let never = Semaphore::new();
-        never.fail(cause.clone().context("an earlier call left the model's state half written"));
-        self.state = smallvec![never.at(1)];
+        let torn = cause.clone().context("an earlier call left the model's state half written");
+        self.torn = Some(torn.with_kind(ErrorKind::FailedPrecondition));
     }
 
     /// Blocks until every call has ended. Fails if one that wrote the state did.
     pub(super) fn drain(&self) -> Result<()> {
+        self.torn.clone().map_or(Ok(()), Err)?;
         self.frontier.iter().for_each(|point| _ = point.wait());
         self.queue().barrier().send()?.wait()?;
         Timepoint::all(&self.state).wait()

@@ -85,6 +85,10 @@ impl Stack {
         entry: Entry,
         host: &mut impl Host,
     ) -> Result<()> {
+        // A closure that panicked has left its call's frames.
+        self.frames.clear();
+        self.words.clear();
+        self.refs.clear();
         let mut run = || {
             self.enter(instances, entry)?;
             while let Some(frame) = self.frames.last_mut() {

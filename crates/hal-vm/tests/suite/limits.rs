@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use hal_core::ErrorKind::{Cancelled, DeadlineExceeded, InvalidArgument};
+use hal_core::ErrorKind::{Cancelled, DeadlineExceeded, FailedPrecondition, InvalidArgument};
 use hal_core::{Device, Result, Semaphore, error};
 use hal_vm::{Model, Module, Outputs, Tensor, Value};
 
@@ -16,6 +16,7 @@ super::tests![
     a_timeout_ends_a_wait_and_the_model_still_runs,
     another_thread_stops_a_loop_or_a_wait,
     calls_in_flight_are_bounded,
+    a_call_that_timed_out_is_still_in_flight,
 ];
 
 const ENDLESS: &[u8] = include_bytes!("../fixtures/endless.vmfb");
@@ -43,8 +44,8 @@ fn a_call_that_is_cut_off_while_it_writes_spoils_the_state(device: &Device) -> R
     let mut model = load(device, ENDLESS)?;
     model.set_timeout(Some(Duration::from_millis(200)));
     assert_fails(model.call("count", &[]), DeadlineExceeded, "count: it took over");
-    let later = model.call("branch_out", &[0.into()]).and_then(|outputs| outputs.wait());
-    assert_fails(later, DeadlineExceeded, "state half written");
+    assert_fails(model.call("branch_out", &[0.into()]), FailedPrecondition, "state half written");
+    assert_fails(model.fork(&device.queue(1)), FailedPrecondition, "state half written");
     Ok(())
 }
 
@@ -114,5 +115,20 @@ fn calls_in_flight_are_bounded(device: &Device) -> Result<()> {
     assert_fails(model.call("double", &x), DeadlineExceeded, "it took over");
     gates[1].signal(1)?;
     assert_eq!(third.tensor(0)?.to_vec::<f32>()?, [6.0; 1024]);
+    Ok(())
+}
+
+fn a_call_that_timed_out_is_still_in_flight(device: &Device) -> Result<()> {
+    // SAFETY: the fixture is our own.
+    let mut model = unsafe { Module::new(MODEL)?.loader(device).max_in_flight(1).load() }?;
+    model.set_timeout(Some(SHORT));
+    let gate = Semaphore::new();
+    let inputs = [gated::<4>(device, &gate)?, 0.into()];
+    assert_fails(model.call("pick", &inputs), DeadlineExceeded, "it took over");
+    let x = [tensor(device, &[1024], &[3f32; 1024])];
+    assert_fails(model.call("double", &x), DeadlineExceeded, "it took over");
+    gate.signal(1)?;
+    model.set_timeout(None);
+    assert_eq!(call::<f32>(&mut model, "double", &x)?, [6.0; 1024]);
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! Imports that other modules and closures provide.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use hal_core::ErrorKind::{Aborted, Incompatible, InvalidArgument, Unsupported};
 use hal_core::{Device, Result, Semaphore, error};
 use hal_vm::{Model, Module, Tensor, Value};
@@ -11,6 +13,7 @@ super::tests![
     an_import_that_is_missing_or_differs_is_named,
     a_closure_takes_and_returns_scalars,
     a_closure_between_kernels_need_not_block,
+    a_call_after_a_closure_has_panicked_starts_afresh,
     a_closure_that_fails_or_returns_the_wrong_values_is_named,
 ];
 
@@ -78,6 +81,15 @@ fn a_closure_between_kernels_need_not_block(device: &Device) -> Result<()> {
     let outputs = model.call("between_kernels", &[x.into()])?;
     gate.signal(1)?;
     assert_eq!(outputs.tensor(0)?.to_vec::<f32>()?, [4.0, 16.0, 36.0, 64.0]);
+    Ok(())
+}
+
+fn a_call_after_a_closure_has_panicked_starts_afresh(device: &Device) -> Result<()> {
+    let mut model = with_divide(device, |_| std::panic::resume_unwind(Box::new(())))?;
+    let divide = AssertUnwindSafe(|| model.call("divide", &[7.into(), 2.into()]));
+    assert!(catch_unwind(divide).is_err());
+    let x = [tensor(device, &[4], &[1f32; 4])];
+    assert_eq!(call::<f32>(&mut model, "between_kernels", &x)?, [4.0; 4]);
     Ok(())
 }
 
