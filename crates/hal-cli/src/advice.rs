@@ -27,7 +27,9 @@ impl Advisor {
         let executables = modules.all().flat_map(|module| module.executables());
         let ours = executables.filter(|it| info.formats.iter().any(|format| format == it.format));
         let without_tensor_cores = ours.flat_map(|it| without_tensor_cores(it.image)).collect();
-        Self { compute_units: info.compute_units, without_tensor_cores }
+        // The advice on grids names a GPU's flags.
+        let compute_units = if info.is_host { 0 } else { info.compute_units };
+        Self { compute_units, without_tensor_cores }
     }
 
     pub(crate) fn hints(&self, rows: &[Row]) -> Vec<String> {

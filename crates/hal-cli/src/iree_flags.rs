@@ -67,7 +67,7 @@ const OF_THE_BENCHMARK: &[(&str, Treatment)] = &[
     ("benchmark_format", Rewritten(format)),
     ("benchmark_list_tests", ONE_FUNCTION),
     ("benchmark_min_time", Rewritten(min_time)),
-    ("benchmark_min_warmup_time", Rewritten(|value| Ok(vec![format!("--warm-up={value}s")]))),
+    ("benchmark_min_warmup_time", Rewritten(min_warmup_time)),
     ("benchmark_out", Refused("give --json, and redirect the output")),
     ("benchmark_repetitions", Rewritten(|value| Ok(vec![format!("--repetitions={value}")]))),
     ("benchmark_", Ignored("the report has one form, or another with --json")),
@@ -150,4 +150,9 @@ fn min_time(value: &str) -> Result<Vec<String>> {
         Some(count) => format!("--iterations={count}"),
         None => format!("--duration={}", value.trim_end_matches('s')),
     }])
+}
+
+/// Zero is the default, which leaves ours.
+fn min_warmup_time(value: &str) -> Result<Vec<String>> {
+    Ok(if value.parse() == Ok(0.0) { Vec::new() } else { vec![format!("--warm-up={value}s")] })
 }

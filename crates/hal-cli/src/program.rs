@@ -66,23 +66,23 @@ impl Args {
         // If the last device will do, it overrides the others.
         let (last, earlier) = self.device.split_last().unzip();
         let earlier = earlier.unwrap_or_default();
-        let model =
-            device::open(last.map(String::as_str), targets, adjust, |last| {
-                match initialize(std::slice::from_ref(&last)) {
-                Err(error) if !earlier.is_empty() && device::is_incompatible(&error) => {
-                    let open = |uri: &String| device::open(Some(uri), &[], adjust, Ok);
-                    let devices = earlier.iter().map(open).chain([Ok(last)]);
-                    initialize(&devices.collect::<Result<Vec<_>>>()?)
-                }
-                outcome => outcome.inspect(|_| {
-                    for uri in earlier {
-                        note!(
-                            "warning: --device={uri} is not used: the module needs only the last"
-                        );
-                    }
-                }),
+        let on_all = |last: Device, alone: anyhow::Error| {
+            let open = |uri: &String| device::open(Some(uri), &[], adjust, Ok);
+            let devices = earlier.iter().map(open).chain([Ok(last)]).collect::<Result<Vec<_>>>();
+            let why = format!("the last device alone will not do ({alone:#})");
+            initialize(&devices.map_err(|error| error.context(why))?)
+        };
+        let on_last_or_all = |last: Device| match initialize(std::slice::from_ref(&last)) {
+            Err(error) if !earlier.is_empty() && device::is_incompatible(&error) => {
+                on_all(last, error)
             }
-            })?;
+            outcome => outcome.inspect(|_| {
+                for uri in earlier {
+                    note!("warning: --device={uri} is not used: the module needs only the last");
+                }
+            }),
+        };
+        let model = device::open(last.map(String::as_str), targets, adjust, on_last_or_all)?;
         model.warnings().iter().for_each(|warning| note!("warning: {warning}"));
         Ok(model)
     }

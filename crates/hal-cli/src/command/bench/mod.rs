@@ -26,7 +26,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = seconds)]
     duration: Duration,
     /// Make this many calls from each caller, however long that takes.
-    #[arg(long, value_name = "N", conflicts_with = "duration", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    #[arg(long, value_name = "N", overrides_with = "duration", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     iterations: Option<usize>,
     /// Measure this many times over, and report the spread.
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
