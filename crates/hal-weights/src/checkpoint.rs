@@ -44,7 +44,7 @@ fn list_file(path: &Path, access: Access) -> Result<Listing> {
 /// The name of the one checkpoint in `folder`: its index, its only file or its first shard.
 fn find_in_folder(folder: &Path) -> Result<PathBuf> {
     let mut indexes = BTreeSet::new();
-    let mut others = BTreeSet::new();
+    let mut others = BTreeMap::<_, Vec<_>>::new();
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         let name = PathBuf::from(entry.file_name());
@@ -56,10 +56,14 @@ fn find_in_folder(folder: &Path) -> Result<PathBuf> {
         if text.ends_with(INDEX_SUFFIX) {
             indexes.insert(name);
         } else if has_extension(&name, &["safetensors", "gguf", "irpa"]) {
-            others.insert(Shard::parse(&name).map_or(name, |shard| shard.sibling(1)));
+            let first = Shard::parse(&name).map(|it| Shard { number_width: 0, ..it }.sibling(1));
+            others.entry(first.unwrap_or_else(|| name.clone())).or_default().push(name);
         }
     }
-    let mut found = if indexes.is_empty() { others } else { indexes };
+    // Only the lowest number shows whether they are padded.
+    let number = |name: &PathBuf| Shard::parse(name).map(|shard| shard.number);
+    let others = others.into_values().filter_map(|names| names.into_iter().min_by_key(number));
+    let mut found = if indexes.is_empty() { others.collect() } else { indexes };
     ensure!(found.len() < 2, InvalidArgument, "it has several checkpoints; name one of {found:?}");
     found.pop_first().ok_or_else(|| error!(NotFound, "it has no .safetensors, .gguf or .irpa file"))
 }

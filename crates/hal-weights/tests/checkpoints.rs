@@ -99,3 +99,17 @@ fn the_first_file_of_a_split_gguf_stands_for_all() -> Result<()> {
     assert_eq!(names(&first)?, ["bias", "quantized", "table"]);
     Ok(())
 }
+
+#[test]
+fn a_folders_shards_are_numbered_with_or_without_padding() -> Result<()> {
+    for width in [1, 2, 5] {
+        let folder = TempDir::new()?;
+        let shard = |number| folder.path().join(format!("m-{number:0width$}-of-10.gguf"));
+        for number in 1..10 {
+            fs::write(shard(number), [&b"GGUF\x03\0\0\0"[..], &[0; 16]].concat())?;
+        }
+        fs::write(shard(10), include_bytes!("fixtures/model.gguf"))?;
+        assert_eq!(names(&folder)?, ["bias", "quantized", "table"]);
+    }
+    Ok(())
+}

@@ -49,6 +49,15 @@ fn a_quantized_tensor_is_its_blocks() -> Result<()> {
 }
 
 #[test]
+fn a_block_does_not_span_rows() {
+    let lens = |row: u64, rows: u64| [row, rows].map(u64::to_le_bytes).concat();
+    let at = GGUF.windows(16).position(|it| it == lens(32, 3)).unwrap();
+    let reshaped = [&GGUF[..at], &lens(16, 6), &GGUF[at + 16..]].concat();
+    let message = Weights::from_bytes(reshaped).unwrap_err().to_string();
+    assert!(message.contains("quantized") && message.contains("rows of 16"), "{message}");
+}
+
+#[test]
 fn a_missing_tensor_and_a_part_outside_one_are_named() -> Result<()> {
     let weights = Weights::from_bytes(GGUF)?;
     let missing = weights.tensor("gain").unwrap_err();

@@ -102,6 +102,8 @@ fn read_entry(fields: &mut Fields<impl Read>, name: String) -> Result<Entry> {
         .ok()
         .and_then(|it| Some(DataType::new(it.name(), it.block_size(), it.block_size_bytes()?)))
         .ok_or_else(|| error!(Unsupported, "its type {code} is unknown"))?;
+    let [row, block] = [shape.last().copied().unwrap_or(1), data_type.block_elements()];
+    ensure!(row.is_multiple_of(block), InvalidArgument, "rows of {row} are not blocks of {block}");
     Ok(Entry { name, layout: Layout { data_type, shape }, offset: fields.u64()? })
 }
 
