@@ -43,17 +43,17 @@ impl<'a, O: Outputs> Call<'a, O> {
     }
 }
 
-/// Gives the [`outputs`](Call::outputs) once the replay has ended, on any executor.
+/// Gives the [`outputs`](Call::outputs) once they are written, on any executor.
 impl<'a, O: Outputs> IntoFuture for Call<'a, O> {
     type Output = Result<O>;
     type IntoFuture = Pin<Box<dyn Future<Output = Result<O>> + Send + 'a>>;
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            if let Progress::Sent(sent) = &self.progress {
-                sent.end().await.map_err(candle_core::Error::wrap)?;
+            match self.progress {
+                Progress::RanEagerly(outputs) => Ok(O::from_tensors(outputs)),
+                Progress::Sent(sent) => sent.written_outputs().await.map(O::from_tensors),
             }
-            self.outputs()
         })
     }
 }

@@ -4,7 +4,6 @@ use std::convert::Infallible;
 use std::marker::PhantomData;
 
 use candle_core::{Device, Result, Tensor, bail};
-use hal_core::Timepoint;
 
 use crate::Options;
 use crate::forward::Forward;
@@ -31,6 +30,10 @@ impl Capturer {
 pub(crate) enum Replay {}
 
 impl Replay {
+    pub(crate) fn follow(&mut self) -> Result<()> {
+        match *self {}
+    }
+
     pub(crate) fn outputs(&mut self) -> Result<Vec<Tensor>> {
         match *self {}
     }
@@ -43,7 +46,7 @@ impl Replay {
 pub(crate) struct Sent<'a>(Infallible, PhantomData<&'a mut Replay>);
 
 impl Sent<'_> {
-    pub(crate) fn end(&self) -> Timepoint {
+    pub(crate) async fn written_outputs(self) -> Result<Vec<Tensor>> {
         match self.0 {}
     }
 

@@ -97,6 +97,7 @@ impl<const N: usize, O: Outputs> Recording<N, O> {
     /// As for [`call`](Self::call).
     pub fn send(&mut self, inputs: [&Tensor; N]) -> Result<Call<'_, O>> {
         if !self.select(inputs)? {
+            self.follow_replays()?;
             // The run that recording needs serves as the call, so that state is updated only once.
             return Ok(Call::new(Progress::RanEagerly(self.add_variant(inputs)?)));
         }
@@ -112,6 +113,7 @@ impl<const N: usize, O: Outputs> Recording<N, O> {
     ///
     /// As for [`call`](Self::call).
     pub fn prepare(&mut self, inputs: [&Tensor; N]) -> Result<()> {
+        self.follow_replays()?;
         if !self.select(inputs)? {
             preserving(&self.options.state.clone(), || self.add_variant(inputs))?;
         }
@@ -131,6 +133,11 @@ impl<const N: usize, O: Outputs> Recording<N, O> {
         let eager = preserving(&state, || outcome(self.forward.run_on_copies(&inputs)?))?;
         let replayed = preserving(&state, || outcome(self.call(inputs)?.into_tensors()))?;
         check::compare(&self.options.name, &eager, &replayed)
+    }
+
+    /// Orders this thread's eager work, on the state above all, after every call so far.
+    fn follow_replays(&mut self) -> Result<()> {
+        self.variants.iter_mut().flat_map(|it| &mut it.replay).try_for_each(Replay::follow)
     }
 
     /// Makes the variant for `inputs` the last one. It is false if that has yet to be recorded.
@@ -170,6 +177,7 @@ impl<const N: usize, O: Outputs> Recording<N, O> {
             Some(replay) => replay.outputs()?,
             None => self.forward.run_on_copies(&inputs)?,
         };
+        self.device.synchronize()?; // They may be awaited on another thread.
         if Some(self.variants.len()) == self.options.shapes {
             self.variants.remove(0);
         }

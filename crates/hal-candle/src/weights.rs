@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 
 use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
 use candle_nn::var_builder::SimpleBackend;
@@ -12,8 +13,8 @@ use hal_weights::{DataType, Weights};
 /// `VarBuilder::from_mmaped_safetensors`.
 ///
 /// `path` is what [`Weights::open`] takes: a file, the index of a sharded checkpoint, or its
-/// folder. On CUDA every tensor is loaded now, and is held until the builder is dropped. Elsewhere
-/// each is read when it is asked for.
+/// folder. On CUDA every tensor is loaded now, and is held until it is first asked for. Elsewhere,
+/// and for a second time, it is read then.
 ///
 /// ```
 /// use candle_core::{DType, Device};
@@ -43,7 +44,8 @@ pub fn var_builder(
         let names = usable.iter().map(|stored| stored.source.name().to_owned());
         loaded.extend(names.zip(crate::cuda::load(&usable, device)?));
     }
-    Ok(VarBuilder::from_backend(Box::new(Backend { weights, loaded }), dtype, device.clone()))
+    let backend = Backend { weights, loaded: loaded.into() };
+    Ok(VarBuilder::from_backend(Box::new(backend), dtype, device.clone()))
 }
 
 /// A tensor in a file, whose type candle has.
@@ -72,7 +74,12 @@ impl<'a> Stored<'a> {
     }
 
     fn read(&self, device: &Device) -> Result<Tensor> {
-        let mut bytes = vec![0; usize::try_from(self.source.size())?];
+        let size = usize::try_from(self.source.size())?;
+        let mut bytes = Vec::new();
+        bytes
+            .try_reserve_exact(size)
+            .map_err(|error| Error::wrap(error).context(self.source.to_string()))?;
+        bytes.resize(size, 0);
         self.source.read_into(&mut bytes).map_err(Error::wrap)?;
         Tensor::from_raw_buffer(&bytes, self.dtype, self.shape, device)
     }
@@ -80,7 +87,8 @@ impl<'a> Stored<'a> {
 
 struct Backend {
     weights: Weights,
-    loaded: HashMap<String, Tensor>,
+    /// Each is given out once, so that no two models share one that either may update.
+    loaded: Mutex<HashMap<String, Tensor>>,
 }
 
 impl SimpleBackend for Backend {
@@ -103,7 +111,8 @@ impl SimpleBackend for Backend {
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        let tensor = match (self.loaded.get(name), self.weights.tensor(name)) {
+        let loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner).remove(name);
+        let tensor = match (loaded, self.weights.tensor(name)) {
             (Some(loaded), _) => loaded.to_device(device)?,
             (None, Ok(source)) => Stored::of(source)?.read(device)?,
             // Models match on this variant, to try another name.

@@ -78,10 +78,8 @@ impl Capturer {
             // SAFETY: the stream is the new thread's own, or the user has it alone.
             move || unsafe { capturer.capture(&forward, &inputs) }
         })?;
-        let captured = captured.map_err(|error| {
-            forget_failed_frees(&self.device);
-            error.context(format!("cannot record {:?}", self.name))
-        })?;
+        let captured =
+            captured.map_err(|error| error.context(format!("cannot record {:?}", self.name)))?;
         Replay::new(self, inputs, captured, keeper)
     }
 
@@ -101,6 +99,7 @@ impl Capturer {
         self.device.synchronize()?;
         let outputs = outputs?;
 
+        let unaudited = Unaudited { forward, device: &self.device };
         let settings = Settings::apply(cuda, &self.workspace)?;
         let enqueue = |(): &mut ()| {
             let ran = forward.run(inputs).and_then(|results| store(&outputs, &results));
@@ -116,14 +115,24 @@ impl Capturer {
         // Another thread's product may have been given the workspace. The legacy stream waits for it.
         let drained = stream.context().default_stream().synchronize().w();
         let graph = graph.map_err(|error| {
-            let text = error.to_string();
-            let has_kept = text.contains("outlives the capture");
-            if has_kept || text.contains(KEPT_OR_DROPPED) {
-                forward.forbid();
-            }
+            let has_kept = error.to_string().contains("outlives the capture");
             Error::wrap(if has_kept { error.context(KEPT_OR_DROPPED) } else { error })
         })?;
+        std::mem::forget(unaudited);
         drained.map(|()| Captured { graph, outputs })
+    }
+}
+
+/// A capture that ends in an error or a panic may leave the closure a tensor that has no memory.
+struct Unaudited<'a> {
+    forward: &'a Forward,
+    device: &'a Device,
+}
+
+impl Drop for Unaudited<'_> {
+    fn drop(&mut self) {
+        self.forward.forbid();
+        forget_failed_frees(self.device);
     }
 }
 

@@ -109,6 +109,7 @@ impl BorrowedTensor {
     /// # Safety
     ///
     /// - No clone or view of the tensor is in use when this is dropped, or afterwards.
+    /// - All of the buffer is backed, and it is not shrunk, put to sleep or deallocated meanwhile.
     /// - Work on the buffer does not overlap with eager work that conflicts with it.
     pub unsafe fn new(
         queue: &Queue,

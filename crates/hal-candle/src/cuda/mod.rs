@@ -58,7 +58,8 @@ pub(crate) fn load(stored: &[Stored<'_>], device: &Device) -> Result<Vec<Tensor>
         let target = unsafe { memory::import(&queue, tensor, ()) }?;
         load.add_into(stored.source, &target).map_err(Error::wrap)?;
     }
-    load.run(|_, _| ()).map_err(Error::wrap)?;
+    // Unordered, so that recordings on that queue go on meanwhile.
+    load.submit().unordered().send().and_then(|end| end.wait()).map_err(Error::wrap)?;
     Ok(tensors)
 }
 

@@ -60,13 +60,18 @@ impl Replay {
 
     pub(crate) fn send(&mut self, inputs: &[&Tensor]) -> Result<Sent<'_>> {
         check_not_recording()?;
-        self.join()?; // In case the last call was leaked.
-        self.stream.wait(&self.last_use).w()?;
+        self.follow()?;
         let copied = overwrite(&self.inputs, inputs.iter().copied());
         self.last_use.record(&self.stream).w().and(copied)?;
         let end = self.queue.submit(&self.commands).send().map_err(Error::wrap)?;
         self.running = Some(end.clone());
         Ok(Sent { replay: self, end })
+    }
+
+    /// Makes the stream wait for the last call, even if that was leaked or another thread's.
+    pub(crate) fn follow(&mut self) -> Result<()> {
+        self.join()?;
+        self.stream.wait(&self.last_use).w()
     }
 
     /// Makes the stream wait for the submission that is running, if there is one.
@@ -93,12 +98,19 @@ pub(crate) struct Sent<'a> {
 }
 
 impl Sent<'_> {
-    pub(crate) fn end(&self) -> Timepoint {
-        self.end.clone()
-    }
-
     pub(crate) fn outputs(self) -> Result<Vec<Tensor>> {
         self.replay.outputs()
+    }
+
+    /// Outputs that are written, since a task may read them on another thread's stream.
+    pub(crate) async fn written_outputs(self) -> Result<Vec<Tensor>> {
+        self.end.clone().await.map_err(Error::wrap)?;
+        let outputs = self.replay.outputs()?;
+        let Replay { queue, stream, .. } = &*self.replay;
+        // SAFETY: we hold the stream, which is of the queue's GPU.
+        let copied = unsafe { interop::import_stream(queue, stream.cu_stream().cast()) };
+        copied.map_err(Error::wrap)?.await.map_err(Error::wrap)?;
+        Ok(outputs)
     }
 }
 

@@ -23,6 +23,7 @@ list! {
     keeping_a_new_tensor_is_refused,
     dropping_an_older_tensor_is_refused,
     a_closure_that_kept_a_tensor_never_runs_again,
+    a_closure_whose_capture_failed_never_runs_again,
     stock_llama_is_refused,
     a_recording_inside_another_is_refused,
     a_stream_that_threads_share_is_refused,
@@ -126,6 +127,22 @@ fn a_closure_that_kept_a_tensor_never_runs_again(device: &Device) -> Result<()> 
     assert_error(forward.call([&ones(2)?]), &["must not keep a tensor"]);
     assert_error(forward.call([&ones(3)?]), &["cannot run again"]);
     assert_eq!(values(&forward.call([&ones(1)?])?)?, [-1.]);
+    drop(forward);
+    assert_works(device)
+}
+
+fn a_closure_whose_capture_failed_never_runs_again(device: &Device) -> Result<()> {
+    let ones = |len| Tensor::ones(len, DType::F32, device);
+    let mut history = Vec::new();
+    let mut forward = Options::new().shapes(4).record(device, [&ones(1)?], move |[x]| {
+        if x.elem_count() == 2 {
+            history.push(x.exp()?);
+            x.to_vec1::<f32>()?;
+        }
+        x.neg()
+    })?;
+    assert_error(forward.call([&ones(2)?]), &["must not read a tensor back"]);
+    assert_error(forward.call([&ones(3)?]), &["cannot run again"]);
     drop(forward);
     assert_works(device)
 }
