@@ -65,10 +65,12 @@ pub unsafe fn import_event(queue: &Queue, event: CUevent) -> Result<Timepoint> {
 ///
 /// `event` is valid during the call.
 unsafe fn wait_for_event(queue: &Queue, event: CUevent) -> Result<Timepoint> {
-    on_stream(queue, None, event.cast(), |call, event| {
+    let ready = on_stream(queue, None, event.cast(), |call, event| {
         // SAFETY: `on_stream` runs this before the caller gets its handle back.
         unsafe { call!(call.context().api(), cuStreamWaitEvent(call.stream(), event.cast(), 0)) }
-    })
+    })?;
+    // The stream's wait does not hold what the queue does on the host.
+    queue.barrier().after(&ready).send().map(|_| ready)
 }
 
 /// The moment at which the work now on `stream` has finished.

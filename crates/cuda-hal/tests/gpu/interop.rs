@@ -20,6 +20,7 @@ tests! {
     AnyGpu: memory_pinned_by_its_owner_imports_and_stays_pinned,
     AnyGpu: an_exported_address_reaches_the_buffer,
     AnyGpu: a_foreign_stream_is_ordered_both_ways,
+    AnyGpu: what_a_queue_does_on_the_host_follows_a_foreign_stream_too,
     AnyGpu: a_stream_that_is_being_captured_is_refused_and_neither_side_is_harmed,
     AnyGpu: memory_that_is_pinned_only_at_its_ends_is_refused,
     AnyGpu: two_opens_of_one_gpu_interleave_on_a_thread,
@@ -179,6 +180,25 @@ fn a_foreign_stream_is_ordered_both_ways(device: &Device) -> Result<()> {
         check((api.cuStreamDestroy)(stream));
     }
     assert!(neighbour.read(neighbour.memory, COUNT) == stepped(&[100], 0..10).repeat(COUNT));
+    Ok(())
+}
+
+fn what_a_queue_does_on_the_host_follows_a_foreign_stream_too(device: &Device) -> Result<()> {
+    const COUNT: usize = 1 << 26;
+    let neighbour = Neighbour::new(device, &[0]);
+    let (api, queue, ours) = (&neighbour.api, device.queue(0), device.allocate(4 * COUNT)?);
+    let (address, mut stream) = (ours.address()?, ptr::null_mut());
+    // SAFETY: the stream and the allocation outlive the work, which covers `COUNT` words.
+    unsafe {
+        check((api.cuStreamCreate)(&mut stream, CUstream_flags::CU_STREAM_NON_BLOCKING.0));
+        (1..=500).for_each(|value| check((api.cuMemsetD32Async)(address, value, COUNT, stream)));
+        import_stream(&queue, stream)?;
+        // A download this long is staged by the host.
+        let words = queue.download::<u32>(&ours.slice(..16 << 20)?).send()?.wait()?;
+        check((api.cuStreamSynchronize)(stream));
+        check((api.cuStreamDestroy)(stream));
+        assert!(words.iter().all(|&word| word == 500));
+    }
     Ok(())
 }
 
