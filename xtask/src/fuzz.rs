@@ -9,7 +9,7 @@ use crate::shell::{Run, cargo, command, root, target_dir};
 
 /// The coverage that guides libFuzzer. The parsers are safe Rust, so there is no sanitizer, and the
 /// stable toolchain will do.
-const INSTRUMENT: &str = "-Cpasses=sancov-module \
+const INSTRUMENT: &str = "--cfg=fuzzing -Cpasses=sancov-module \
     -Cllvm-args=-sanitizer-coverage-level=4 \
     -Cllvm-args=-sanitizer-coverage-inline-8bit-counters \
     -Cllvm-args=-sanitizer-coverage-pc-table \

@@ -18,15 +18,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("hal-vm", &["hal-core", "hal-weights"]),
     (
         "hal-cli",
-        &[
-            "hal-core",
-            "hal-trace",
-            "cpu-hal",
-            "cuda-hal",
-            "nccl-channel",
-            "hal-vm",
-            "hal-weights",
-        ],
+        &["hal-core", "hal-trace", "cpu-hal", "cuda-hal", "nccl-channel", "hal-vm", "hal-weights"],
     ),
 ];
 

@@ -134,7 +134,9 @@ unsafe impl backend::Device for Device {
     }
 
     fn load_for_early_launch(&self, image: &[u8]) -> Result<Box<dyn backend::Executable>> {
-        self.load_image(Image::parse(image)?.with_twins().for_early_launch())
+        // Old PTX may have what the newer version and target no longer allow.
+        let early = Image::parse(image)?.with_twins().for_early_launch();
+        self.load_image(early).or_else(|_| self.load(image))
     }
 
     fn prepare(&self, commands: &CommandList) -> Result<Box<dyn Any + Send + Sync>> {

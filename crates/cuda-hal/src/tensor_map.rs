@@ -168,7 +168,7 @@ impl TensorMap {
     /// The argument for the tensor that starts at `operand`, which must hold it and be aligned to
     /// 16 bytes. It follows a slot, and gives a dispatch its order as the operand itself would.
     pub fn over<'a>(&'a self, operand: impl Into<Operand<'a>>) -> Arg<'a> {
-        backend::describe(&self.0, operand.into())
+        backend::descriptor_arg(&self.0, operand.into())
     }
 }
 

@@ -142,7 +142,7 @@ const TYPICAL: usize = 51;
 
 pub(crate) fn priority(bench: &Bench, report: &mut Report) -> Result<()> {
     const TURNS: usize = 100;
-    let queue = bench.device.new_queue(QueueOptions::new().priority(Priority::High))?;
+    let queue = bench.device.new_queue(QueueOptions::new().with_priority(Priority::High))?;
     let sum = bench.zeros()?;
     let commands = bench.chain(bench.device.record_reusable(), &bench.add, &sum, STEP)?;
     let raw = bench.raw.with_high_priority()?;
@@ -163,7 +163,7 @@ pub(crate) fn priority(bench: &Bench, report: &mut Report) -> Result<()> {
 
 pub(crate) fn partition(bench: &Bench, report: &mut Report) -> Result<()> {
     const TURNS: usize = 9;
-    let partition = |count| bench.device.new_queue(QueueOptions::new().compute_units(count));
+    let partition = |count| bench.device.new_queue(QueueOptions::new().with_compute_units(count));
     let small = partition(16)?;
     let rest = partition(bench.device.info().compute_units - small.compute_units())?;
     let sum = bench.zeros()?;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::backend::{self, Uri};
 use crate::executable::{Cache, LoadMode};
-use crate::memory::{Allocation, Pool, with_room};
+use crate::memory::{Allocation, Pool, retry_after_trim};
 use crate::queue::QueueSet;
 use crate::schedule::Scheduler;
 use crate::slow::Slow;
@@ -55,7 +55,7 @@ impl Device {
         let workers = Arc::<Workers>::default();
         let queues = QueueSet::new(options.queues + 1, &workers);
         for _ in 0..=options.queues {
-            queues.add(|| with_room(&backend.info().uri, || backend.stream()))?;
+            queues.add(|| retry_after_trim(&backend.info().uri, || backend.stream()))?;
         }
         Ok(Self(Arc::new(Slow::new(Inner {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
@@ -99,10 +99,10 @@ impl Device {
     /// # let device = cpu_hal::open("cpu?threads=4")?;
     /// use hal_core::{Priority, QueueOptions};
     ///
-    /// let urgent = device.new_queue(QueueOptions::new().priority(Priority::High))?;
-    /// let small = device.new_queue(QueueOptions::new().compute_units(1))?;
+    /// let urgent = device.new_queue(QueueOptions::new().with_priority(Priority::High))?;
+    /// let small = device.new_queue(QueueOptions::new().with_compute_units(1))?;
     /// let left = device.info().compute_units - small.compute_units();
-    /// let rest = device.new_queue(QueueOptions::new().compute_units(left))?;
+    /// let rest = device.new_queue(QueueOptions::new().with_compute_units(left))?;
     /// # Ok(()) }
     /// ```
     ///
@@ -128,7 +128,7 @@ impl Device {
         );
         ensure!(options.compute_units != Some(0), InvalidArgument, "a partition cannot be empty");
         let index =
-            self.0.queues.add(|| self.with_room(|backend| backend.stream_with(&options)))?;
+            self.0.queues.add(|| self.retry_after_trim(|backend| backend.stream_with(&options)))?;
         Ok(Queue::new(self.clone(), index))
     }
 
@@ -286,7 +286,9 @@ impl Device {
     #[doc(alias = "cuModuleLoadData")]
     pub fn load(&self, image: &[u8]) -> Result<Executable> {
         let _span = trace::span(Activity::Load);
-        self.0.executables.get(self, LoadMode::Plain, image, || self.with_room(|it| it.load(image)))
+        self.0
+            .executables
+            .get(self, LoadMode::Plain, image, || self.retry_after_trim(|it| it.load(image)))
     }
 
     /// Like [`load`](Self::load), but adapts the kernels so that each may start before those that it
@@ -305,7 +307,7 @@ impl Device {
             return self.load(image);
         }
         let _span = trace::span(Activity::Load);
-        let load = || self.with_room(|backend| backend.load_for_early_launch(image));
+        let load = || self.retry_after_trim(|backend| backend.load_for_early_launch(image));
         self.0.executables.get(self, LoadMode::EarlyLaunch, image, load)
     }
 
@@ -321,7 +323,7 @@ impl Device {
     pub unsafe fn load_trusted(&self, image: &[u8]) -> Result<Executable> {
         let _span = trace::span(Activity::Load);
         // SAFETY: the caller vouches for the image.
-        let load = || self.with_room(|backend| unsafe { backend.load_trusted(image) });
+        let load = || self.retry_after_trim(|backend| unsafe { backend.load_trusted(image) });
         self.0.executables.get(self, LoadMode::HostCode, image, load)
     }
 
@@ -341,11 +343,11 @@ impl Device {
     }
 
     /// Calls the backend, with idle memory released if it runs out.
-    pub(crate) fn with_room<T>(
+    pub(crate) fn retry_after_trim<T>(
         &self,
         call: impl Fn(&dyn backend::Device) -> Result<T>,
     ) -> Result<T> {
-        with_room(&self.info().uri, || call(self.backend()))
+        retry_after_trim(&self.info().uri, || call(self.backend()))
     }
 
     pub(crate) fn pool(&self, kind: MemoryKind) -> &Arc<Pool> {

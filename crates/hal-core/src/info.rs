@@ -65,11 +65,12 @@ pub struct Features {
     /// this, or without `variables`, they pass through the host.
     pub control_flow: bool,
     /// The device reads the counts of an [indirect dispatch](crate::Recorder::dispatch_indirect) by
-    /// itself. Without this, or without `variables`, they pass through the host.
+    /// itself. Without this, or without `variables`, they pass through the host. A CUDA device has
+    /// it only if it is opened with `indirect=device`.
     pub indirect_dispatch: bool,
-    /// Queues can have a [priority](crate::QueueOptions::priority()).
+    /// Queues can have a [priority](crate::QueueOptions::with_priority).
     pub queue_priorities: bool,
-    /// Queues can run on a [partition](crate::QueueOptions::compute_units()).
+    /// Queues can run on a [partition](crate::QueueOptions::with_compute_units).
     pub queue_partitions: bool,
     /// It has [`Device::reserve`](crate::Device::reserve).
     pub growable_memory: bool,

@@ -88,7 +88,7 @@ impl Kernel {
     pub(crate) fn new(device: &Device, executable: &Arc<Loaded>, index: usize) -> Result<Self> {
         let info = &executable.backend.kernels()[index];
         let configured = Configured {
-            backend: device.with_room(|_| executable.backend.kernel(index))?.into(),
+            backend: device.retry_after_trim(|_| executable.backend.kernel(index))?.into(),
             launch: declared(info),
             info: info.clone(),
             max_grid: device.info().limits.grid,
@@ -150,6 +150,10 @@ impl Kernel {
     /// That is CUDA's programmatic dependent launch, which hides the gap between short kernels on
     /// sm_90 and later, and is ignored elsewhere. Dispatching such a kernel is sound only if it
     /// executes `griddepcontrol.wait` before it touches its buffers.
+    ///
+    /// # Errors
+    ///
+    /// Only if the backend refuses the kernel's shape with it.
     #[doc(alias = "programmatic dependent launch")]
     pub fn with_early_launch(&self) -> Result<Self> {
         self.with(|launch| launch.early = true)

@@ -3,6 +3,7 @@
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(image) = cuda_hal::image::Image::parse(bytes) {
+        let image = image.rewritten();
         assert!(image.architectures().next().is_some());
         assert!(image.kernels().all(|kernel| !kernel.name.is_empty()));
     }

@@ -119,6 +119,12 @@ impl Image {
         self
     }
 
+    /// With every rewrite, for damaged input to reach them all.
+    #[cfg(any(test, fuzzing))]
+    pub fn rewritten(self) -> Self {
+        self.with_twins().for_early_launch()
+    }
+
     /// How the executable was packaged.
     pub fn format(&self) -> Format {
         self.format

@@ -386,7 +386,7 @@ fn mutation_never_panics() {
                     _ => bytes.copy_within(at..at + 8, rng.usize(..end - 8)),
                 }
             }
-            refused += u32::from(Image::parse(&bytes).is_err());
+            refused += u32::from(Image::parse(&bytes).map(Image::rewritten).is_err());
         }
         assert!(refused > 0, "{name}");
     }

@@ -7,7 +7,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use cuda_driver_sys::{CUevent, CUlaunchAttributeID, CUlaunchConfig, CUstream};
-use hal_core::backend::{self, Command, Work, with_room};
+use hal_core::backend::{self, Command, Work, retry_after_trim};
 use hal_core::{Result, trace};
 
 pub(crate) use self::lanes::{LONG_TRANSFER, MAX_LANES, Plan};
@@ -23,7 +23,7 @@ pub(crate) struct Stream {
     lanes: Lanes,
     events: Events,
     lowering: Lowering,
-    /// The device's, for [`with_room`].
+    /// The device's, for [`retry_after_trim`].
     uri: String,
 }
 
@@ -80,7 +80,9 @@ impl backend::Stream for Stream {
                     }
                     Prepared::Graph(graphs) => {
                         // SAFETY: as above.
-                        with_room(uri, || unsafe { graphs.launch(work, lanes.main(), lowering) })?;
+                        retry_after_trim(uri, || unsafe {
+                            graphs.launch(work, lanes.main(), lowering)
+                        })?;
                         has_started = true;
                     }
                 }
@@ -98,7 +100,7 @@ impl backend::Stream for Stream {
         context.with(|| match Prepared::of(work)? {
             Prepared::Stream(plan) => lanes.grow_to(plan.lanes(), uri),
             Prepared::Graph(graphs) => {
-                with_room(uri, || graphs.upload(work, lanes.main(), lowering))
+                retry_after_trim(uri, || graphs.upload(work, lanes.main(), lowering))
             }
         })
     }
@@ -111,7 +113,7 @@ impl Lanes {
 
     fn grow_to(&mut self, count: usize, uri: &str) -> Result<()> {
         while self.0.len() < count {
-            self.0.push(with_room(uri, || Lane::new(self.main().context()))?);
+            self.0.push(retry_after_trim(uri, || Lane::new(self.main().context()))?);
         }
         Ok(())
     }
@@ -214,7 +216,7 @@ unsafe fn launch(
                 if launch.is_empty {
                     Ok(())
                 } else {
-                    with_room(uri, || launch_kernel(&launch, stream))
+                    retry_after_trim(uri, || launch_kernel(&launch, stream))
                 }
             }
             Command::Copy { source, target } => {

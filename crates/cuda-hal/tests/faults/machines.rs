@@ -89,6 +89,11 @@ fn early_launch_is_an_ordinary_one_before_hopper() {
     let [plain, early] = [Avoids, Calls].map(|it| it("cuGraphAddDependencies"));
     let feature = |device: &Device| launch(device, Kernel::with_early_launch);
     check("cuda", feature, [plain, plain, plain, early, early]);
+    let rewritten = |device: &Device| {
+        let executable = device.load_for_early_launch(include_bytes!("../fixtures/basics.ptx"))?;
+        run(&device.queue(0), &executable.kernel("step")?.with_workgroup_size(1)?, |_| Ok(()))
+    };
+    check("cuda", rewritten, [plain, plain, plain, early, early]);
 }
 
 #[test]
@@ -133,6 +138,17 @@ fn loops_pass_through_the_host_before_cuda_12_4() {
 }
 
 #[test]
+fn a_branch_with_two_bodies_runs_everywhere() {
+    let feature = |device: &Device| {
+        run(&device.queue(0), &step(device)?, |rec| {
+            let word = rec.scratch(4);
+            rec.branch(word, |body| body.fill(word, 0u32), |body| body.fill(word, 1u32))
+        })
+    };
+    check("cuda", feature, [Calls("cuGraphLaunch"); 5]);
+}
+
+#[test]
 fn indirect_dispatch_on_the_device_is_refused_before_cuda_12_4() {
     let feature = |_: &Device| {
         let device = open("cuda://1?indirect=device", &[])?;
@@ -162,9 +178,10 @@ fn tensor_maps_are_refused_before_hopper() {
 
 #[test]
 fn priorities_work_everywhere_and_partitions_from_cuda_12_5() {
-    let urgent = |device: &Device| on_queue(device, QueueOptions::new().priority(Priority::High));
+    let urgent =
+        |device: &Device| on_queue(device, QueueOptions::new().with_priority(Priority::High));
     check("cuda", urgent, [Calls("cuStreamCreateWithPriority"); 5]);
-    let shielded = |device: &Device| on_queue(device, QueueOptions::new().compute_units(16));
+    let shielded = |device: &Device| on_queue(device, QueueOptions::new().with_compute_units(16));
     let no = Refused(ErrorKind::Unsupported, "queue_partitions");
     let yes = Calls("cuGreenCtxStreamCreate");
     check("cuda", shielded, [no, no, yes, yes, yes]);
@@ -180,6 +197,17 @@ fn managed_memory_is_refused_under_wsl() {
 #[test]
 fn buffers_grow_everywhere() {
     check("cuda", |device| device.reserve(1 << 20)?.resize(1), [Calls("cuMemMap"); 5]);
+}
+
+#[test]
+fn buffers_sleep_and_wake_everywhere() {
+    let feature = |device: &Device| {
+        let buffer = device.reserve(1 << 20)?;
+        buffer.resize(1)?;
+        buffer.sleep(hal_core::Contents::Discard)?;
+        buffer.wake()
+    };
+    check("cuda", feature, [Calls("cuMemUnmap"); 5]);
 }
 
 #[test]

@@ -55,7 +55,7 @@ fn partitions_keep_to_their_own_multiprocessors(device: &Device) -> Result<()> {
     let all = device.info().compute_units;
     let mut every = Vec::new();
     for count in [16, 10, all - 32] {
-        let queue = device.new_queue(QueueOptions::new().compute_units(count))?;
+        let queue = device.new_queue(QueueOptions::new().with_compute_units(count))?;
         let used = used_by(&queue)?;
         assert!(queue.compute_units() >= count);
         assert_eq!(used.len(), queue.compute_units() as usize, "of {count}");
@@ -69,7 +69,7 @@ fn partitions_keep_to_their_own_multiprocessors(device: &Device) -> Result<()> {
 }
 
 fn a_cooperative_grid_that_is_too_large_for_its_partition_fails(device: &Device) -> Result<()> {
-    let queue = device.new_queue(QueueOptions::new().compute_units(16))?;
+    let queue = device.new_queue(QueueOptions::new().with_compute_units(16))?;
     let (mark, seen) = (mark(device)?.with_cooperative_launch()?, device.allocate(1024)?);
     // SAFETY: no GPU has more than 256 multiprocessors.
     let run = |grid: u32| unsafe { queue.dispatch(&mark, grid, args![seen]) }.send()?.wait();
@@ -101,6 +101,6 @@ fn a_priority_reaches_the_stream(device: &Device) -> Result<()> {
         Ok(seen.recv().unwrap())
     };
     assert_eq!(priority_of(device.queue(0))?, 0);
-    assert!(priority_of(device.new_queue(QueueOptions::new().priority(Priority::High))?)? < 0);
+    assert!(priority_of(device.new_queue(QueueOptions::new().with_priority(Priority::High))?)? < 0);
     Ok(())
 }

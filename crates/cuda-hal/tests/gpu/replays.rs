@@ -180,9 +180,9 @@ fn loops_stay_on_the_gpu_with_a_priority_and_on_a_partition(device: &Device) -> 
     })?;
     let commands = rec.finish()?;
 
-    let mut options = vec![QueueOptions::new(), QueueOptions::new().priority(Priority::High)];
+    let mut options = vec![QueueOptions::new(), QueueOptions::new().with_priority(Priority::High)];
     let has_partitions = device.info().features.queue_partitions;
-    options.extend(has_partitions.then(|| QueueOptions::new().compute_units(8)));
+    options.extend(has_partitions.then(|| QueueOptions::new().with_compute_units(8)));
     for options in &options {
         let queue = device.new_queue(*options)?;
         let buffer = device.upload(&words(1, 32))?;

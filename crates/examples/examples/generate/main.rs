@@ -38,7 +38,7 @@ fn main() -> Result<()> {
 
     // Decoding goes ahead of prefill whenever both have work.
     let prefill_queue = device.queue(0);
-    let decode_queue = device.new_queue(QueueOptions::new().priority(Priority::High))?;
+    let decode_queue = device.new_queue(QueueOptions::new().with_priority(Priority::High))?;
     let layers = engine.layers()?;
     let prefill = engine.prefill(&layers)?;
     let decoders = BUCKETS.map(|batch| engine.decode(&layers, batch));

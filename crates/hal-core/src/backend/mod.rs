@@ -28,8 +28,8 @@ pub use crate::ir::{
     Argument, Branch, Command, CommandList, Descriptor, Dispatch, Extent, Indirect, Launch, Loop,
     Native, Region,
 };
-pub use crate::memory::with_room;
-pub use crate::record::{Counters, describe, record_native};
+pub use crate::memory::retry_after_trim;
+pub use crate::record::{Counters, descriptor_arg, record_native};
 pub use crate::unreturned::report_drop_error;
 use crate::{DeviceInfo, KernelInfo, MemoryKind, Occupancy, QueueOptions, Result, error};
 

@@ -59,6 +59,10 @@ struct Lent {
 
 impl Tensor {
     /// A tensor of up to 64 dimensions, which must fill `buffer` exactly.
+    ///
+    /// # Errors
+    ///
+    /// It has more dimensions, its elements are not whole bytes, or its size is not the buffer's.
     pub fn new(buffer: Buffer, data_type: DataType, shape: &[usize]) -> Result<Self> {
         let (wanted, len) = (byte_len(data_type, shape)?, buffer.len());
         ensure!(
@@ -250,11 +254,7 @@ impl Tensor {
 
 impl DlpackPlace {
     /// Where `device` keeps memory of `kind`.
-    ///
-    /// # Errors
-    ///
-    /// `Unsupported`, if DLPack has no name for that.
-    pub fn of(device: &Device, kind: MemoryKind) -> Result<Self> {
+    fn of(device: &Device, kind: MemoryKind) -> Result<Self> {
         let unknown =
             || error!(Unsupported, "DLPack has no name for {kind:?} memory of {device:?}");
         device.backend().dlpack_place(kind).ok_or_else(unknown)

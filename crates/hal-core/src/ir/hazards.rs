@@ -15,13 +15,13 @@ const CROWD: usize = 32;
 pub(super) type Earlier = u32;
 
 pub(super) struct Hazards {
-    /// The bytes touched so far, in disjoint pieces, by table entry and first byte.
-    pieces: BTreeMap<(u32, usize), Piece>,
+    /// The bytes touched so far, in disjoint stretches, by table entry and first byte.
+    stretches: BTreeMap<(u32, usize), Stretch>,
     crowds: Crowds,
 }
 
 #[derive(Clone, Copy)]
-struct Piece {
+struct Stretch {
     end: usize,
     writer: Option<Earlier>,
     /// The head of the list of those that have read it since. One of them follows the writer.
@@ -29,7 +29,7 @@ struct Piece {
 }
 
 struct Crowds {
-    /// Linked lists of readers. Pieces share their tails, so splitting a piece copies nothing.
+    /// Linked lists of readers. Pieces share their tails, so splitting a stretch copies nothing.
     readers: Vec<Reader>,
     joins: Vec<Join>,
     first_join: Earlier,
@@ -51,7 +51,7 @@ impl Hazards {
     /// For a list of so many `commands`.
     pub(super) fn new(commands: usize) -> Self {
         let crowds = Crowds { readers: Vec::new(), joins: Vec::new(), first_join: commands as u32 };
-        Self { pieces: BTreeMap::new(), crowds }
+        Self { stretches: BTreeMap::new(), crowds }
     }
 
     /// The joins, in the order of their numbers.
@@ -68,50 +68,55 @@ impl Hazards {
             return;
         }
         // The common case: the very range that an earlier command used.
-        if let Some(piece) = self.pieces.get_mut(&(entry, start)).filter(|piece| piece.end == end) {
-            return self.crowds.access(piece, command, access, found);
+        if let Some(stretch) =
+            self.stretches.get_mut(&(entry, start)).filter(|stretch| stretch.end == end)
+        {
+            return self.crowds.access(stretch, command, access, found);
         }
         self.split(entry, start);
         self.split(entry, end);
         let within = (entry, start)..(entry, end);
         if access == Access::Write {
-            for (_, mut piece) in self.pieces.extract_if(within, |_, _| true) {
-                self.crowds.access(&mut piece, command, access, found);
+            for (_, mut stretch) in self.stretches.extract_if(within, |_, _| true) {
+                self.crowds.access(&mut stretch, command, access, found);
             }
-            self.pieces.insert((entry, start), Piece { end, writer: Some(command), readers: None });
-        } else if self.pieces.range(within.clone()).nth(CROWD).is_some() {
-            let pieces = self.pieces.extract_if(within, |_, _| true).map(|(_, piece)| piece);
-            let mut merged = self.crowds.merge(pieces, end, command);
+            self.stretches
+                .insert((entry, start), Stretch { end, writer: Some(command), readers: None });
+        } else if self.stretches.range(within.clone()).nth(CROWD).is_some() {
+            let stretches =
+                self.stretches.extract_if(within, |_, _| true).map(|(_, stretch)| stretch);
+            let mut merged = self.crowds.merge(stretches, end, command);
             self.crowds.access(&mut merged, command, access, found);
-            self.pieces.insert((entry, start), merged);
+            self.stretches.insert((entry, start), merged);
         } else {
             self.fill_gaps(entry, start, end);
-            for (_, piece) in self.pieces.range_mut(within) {
-                self.crowds.access(piece, command, access, found);
+            for (_, stretch) in self.stretches.range_mut(within) {
+                self.crowds.access(stretch, command, access, found);
             }
         }
     }
 
-    /// Makes sure that no piece straddles `at`.
+    /// Makes sure that no stretch straddles `at`.
     fn split(&mut self, entry: u32, at: usize) {
-        if let Some((_, piece)) = self.pieces.range_mut((entry, 0)..(entry, at)).next_back()
-            && piece.end > at
+        if let Some((_, stretch)) = self.stretches.range_mut((entry, 0)..(entry, at)).next_back()
+            && stretch.end > at
         {
-            let rest = *piece;
-            piece.end = at;
-            self.pieces.insert((entry, at), rest);
+            let rest = *stretch;
+            stretch.end = at;
+            self.stretches.insert((entry, at), rest);
         }
     }
 
-    /// Makes sure that pieces cover `start..end`, whose ends none straddles.
+    /// Makes sure that stretches cover `start..end`, whose ends none straddles.
     fn fill_gaps(&mut self, entry: u32, start: usize, end: usize) {
         let mut at = start;
         while at < end {
-            at = match self.pieces.range((entry, at)..(entry, end)).next() {
-                Some((&(_, first), piece)) if first == at => piece.end,
+            at = match self.stretches.range((entry, at)..(entry, end)).next() {
+                Some((&(_, first), stretch)) if first == at => stretch.end,
                 next => {
                     let end = next.map_or(end, |(&(_, first), _)| first);
-                    self.pieces.insert((entry, at), Piece { end, writer: None, readers: None });
+                    self.stretches
+                        .insert((entry, at), Stretch { end, writer: None, readers: None });
                     end
                 }
             };
@@ -122,39 +127,39 @@ impl Hazards {
 impl Crowds {
     fn access(
         &mut self,
-        piece: &mut Piece,
+        stretch: &mut Stretch,
         command: u32,
         access: Access,
         found: &mut Vec<Earlier>,
     ) {
-        if access == Access::Read || piece.readers.is_none() {
-            found.extend(piece.writer);
+        if access == Access::Read || stretch.readers.is_none() {
+            found.extend(stretch.writer);
         }
         match access {
-            Access::Read => self.add_reader(piece, command),
+            Access::Read => self.add_reader(stretch, command),
             Access::Write => {
-                self.collect_readers(piece, command, found);
-                piece.writer = Some(command);
-                piece.readers = None;
+                self.collect_readers(stretch, command, found);
+                stretch.writer = Some(command);
+                stretch.readers = None;
             }
         }
     }
 
-    fn add_reader(&mut self, piece: &mut Piece, earlier: Earlier) {
-        self.readers.push(Reader { earlier, next: piece.readers });
-        piece.readers = Some(self.readers.len() as u32 - 1);
+    fn add_reader(&mut self, stretch: &mut Stretch, earlier: Earlier) {
+        self.readers.push(Reader { earlier, next: stretch.readers });
+        stretch.readers = Some(self.readers.len() as u32 - 1);
     }
 
-    /// Adds the readers of `piece`, but for `command`, to `found`. A crowd of them is replaced by a
-    /// join, also for the pieces that share the list.
-    fn collect_readers(&mut self, piece: &Piece, command: u32, found: &mut Vec<Earlier>) {
+    /// Adds the readers of `stretch`, but for `command`, to `found`. A crowd of them is replaced by a
+    /// join, also for the stretches that share the list.
+    fn collect_readers(&mut self, stretch: &Stretch, command: u32, found: &mut Vec<Earlier>) {
         let before = found.len();
-        let list = std::iter::successors(piece.readers, |&at| self.readers[at as usize].next);
+        let list = std::iter::successors(stretch.readers, |&at| self.readers[at as usize].next);
         found.extend(list.map(|at| self.readers[at as usize].earlier).filter(|&it| it != command));
         if found.len() - before > CROWD {
             let join = self.join(found.split_off(before), command);
             found.push(join);
-            let mut next = piece.readers;
+            let mut next = stretch.readers;
             while let Some(at) = next {
                 let reader = &mut self.readers[at as usize];
                 next = reader.next;
@@ -165,15 +170,20 @@ impl Crowds {
         }
     }
 
-    /// One piece, up to `end`, that has the writers and the readers of all of `pieces`.
-    fn merge(&mut self, pieces: impl Iterator<Item = Piece>, end: usize, command: u32) -> Piece {
+    /// One stretch, up to `end`, that has the writers and the readers of all of `stretches`.
+    fn merge(
+        &mut self,
+        stretches: impl Iterator<Item = Stretch>,
+        end: usize,
+        command: u32,
+    ) -> Stretch {
         let mut writers = Vec::new();
         let mut readers = Vec::new();
-        for piece in pieces {
-            writers.extend(piece.writer);
-            self.collect_readers(&piece, command, &mut readers);
+        for stretch in stretches {
+            writers.extend(stretch.writer);
+            self.collect_readers(&stretch, command, &mut readers);
         }
-        let mut merged = Piece { end, writer: Some(self.join(writers, command)), readers: None };
+        let mut merged = Stretch { end, writer: Some(self.join(writers, command)), readers: None };
         readers.sort_unstable();
         readers.dedup();
         readers.into_iter().for_each(|reader| self.add_reader(&mut merged, reader));

@@ -29,7 +29,7 @@ pub(crate) enum Patched {
 }
 
 /// A kernel argument that holds a buffer's address in a form that only the backend knows, such as
-/// a CUDA tensor map. See [`describe`](crate::backend::describe).
+/// a CUDA tensor map. See [`descriptor_arg`](crate::backend::descriptor_arg).
 pub trait Descriptor: fmt::Debug + Send + Sync + 'static {
     /// How many bytes the argument has.
     fn size(&self) -> usize;

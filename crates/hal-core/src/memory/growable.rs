@@ -121,26 +121,29 @@ impl Buffer {
     /// The buffer stays as it was after any of them.
     ///
     /// - [`ResourceExhausted`](crate::ErrorKind::ResourceExhausted) if the device lacks the memory.
+    /// - [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless it is all of such a buffer.
     /// - [`OutOfRange`](crate::ErrorKind::OutOfRange) past the buffer's [length](Self::len).
     /// - [`FailedPrecondition`](crate::ErrorKind::FailedPrecondition) while it sleeps, or if it
     ///   would shrink while it is lent through DLPack.
     #[doc(alias("grow", "shrink", "cuMemMap"))]
     pub fn resize(&self, len: usize) -> Result<()> {
-        self.change("resize", |change| change.resize(len))
+        self.change("resize", |editor| editor.resize(len))
     }
 
     /// Gives back all the memory of a buffer from [`Device::reserve`], once the work that was sent
     /// earlier and names it has ended. Until it [wakes](Self::wake), all use of it is refused.
+    /// `reserve` has an example.
     ///
     /// # Errors
     ///
     /// The buffer stays as it was after any of them.
     ///
+    /// - [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless it is all of such a buffer.
     /// - [`ResourceExhausted`](crate::ErrorKind::ResourceExhausted) if the host cannot keep it.
     /// - [`FailedPrecondition`](crate::ErrorKind::FailedPrecondition) if it sleeps already, or is
     ///   lent through DLPack.
     pub fn sleep(&self, contents: Contents) -> Result<()> {
-        self.change("sleep", |change| change.sleep(contents))
+        self.change("sleep", |editor| editor.sleep(contents))
     }
 
     /// Backs a [sleeping](Self::sleep) buffer again, at the same addresses, and returns when every
@@ -149,15 +152,15 @@ impl Buffer {
     /// # Errors
     ///
     /// [`ResourceExhausted`](crate::ErrorKind::ResourceExhausted) if the device lacks the memory.
-    /// The buffer then sleeps on, with nothing lost.
+    /// The buffer then sleeps on, with nothing lost. `InvalidArgument` as for [`sleep`](Self::sleep).
     pub fn wake(&self) -> Result<()> {
-        self.change("wake", |change| change.wake())
+        self.change("wake", |editor| editor.wake())
     }
 
     fn change(
         &self,
         name: &'static str,
-        apply: impl FnOnce(Change<'_>) -> Result<()>,
+        apply: impl FnOnce(Editor<'_>) -> Result<()>,
     ) -> Result<()> {
         let allocation = &*self.allocation;
         let growable = match &*allocation.backing.lock() {
@@ -167,7 +170,7 @@ impl Buffer {
         let result = growable.and_then(|growable| {
             let task = &growable.take_turn()?;
             let pieces = &mut *growable.pieces.lock();
-            apply(Change { allocation, addresses: &*growable.addresses, pieces, task })
+            apply(Editor { allocation, addresses: &*growable.addresses, pieces, task })
         });
         result.map_err(|error| error.with_operation(name))
     }
@@ -189,14 +192,14 @@ impl Growable {
 }
 
 /// The sole right to change an allocation's pieces.
-struct Change<'a> {
+struct Editor<'a> {
     allocation: &'a Allocation,
     addresses: &'a dyn Reservation,
     pieces: &'a mut Vec<Piece>,
     task: &'a HostTask,
 }
 
-impl Change<'_> {
+impl Editor<'_> {
     fn resize(self, len: usize) -> Result<()> {
         let reserved = self.allocation.len;
         ensure!(len <= reserved, OutOfRange, "{len} bytes are more than the {reserved} reserved");

@@ -77,7 +77,8 @@ impl Buffer {
     ///
     /// - It is not mapped, uploaded or downloaded.
     /// - Work touches it only as a condition, by a copy of that one word, or by a kernel's own
-    ///   32-bit loads and stores, which on the CPU are atomic.
+    ///   32-bit loads and stores.
+    /// - On the CPU, those loads and stores are atomic.
     pub unsafe fn atomics(&self) -> Result<&[AtomicU32]> {
         ensure!(
             self.kind() == MemoryKind::Pinned,

@@ -24,7 +24,7 @@ pub use host_buffer::HostBuffer;
 #[cfg(feature = "dlpack")]
 pub(crate) use loan::Loan;
 pub use mapping::Mapping;
-pub use pool::with_room;
+pub use pool::retry_after_trim;
 pub(crate) use pool::{Pool, Shortage, Ticket};
 pub(crate) use scratch::{KeptScratch, QueueScratch, Scratch};
 #[cfg(unix)]

@@ -58,8 +58,9 @@ impl Device {
     ///
     /// - The descriptor came from [`Buffer::share`], on a device with the same
     ///   [`uri`](crate::DeviceInfo::uri).
-    /// - While work uses some of its bytes, nothing writes them through another buffer, and nothing
-    ///   reads them if that work writes them. Claims do not reach between imports.
+    /// - While work uses some of its bytes, nothing writes them through another import or in the
+    ///   exporter. Nothing orders those against this one.
+    /// - While work writes some of its bytes, nothing reads them there either.
     #[doc(alias = "cuMemImportFromShareableHandle")]
     pub unsafe fn import_shared(
         &self,

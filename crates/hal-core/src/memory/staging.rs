@@ -62,7 +62,7 @@ struct Run {
 }
 
 /// What a chunk has of one buffer of a [`Run`].
-struct Piece {
+struct Portion {
     index: usize,
     in_buffer: Range<usize>,
     in_chunk: Range<usize>,
@@ -82,13 +82,13 @@ impl Run {
         self.ends.last().copied().unwrap_or(0)
     }
 
-    fn pieces(&self, chunk: Range<usize>) -> impl Iterator<Item = Piece> {
+    fn portions(&self, chunk: Range<usize>) -> impl Iterator<Item = Portion> {
         let first = self.ends.partition_point(|&end| end <= chunk.start);
         let pieces = (first..self.ends.len()).map_while(move |index| {
             let base = self.ends[index] - self.buffers[index].len();
             let start = base.max(chunk.start);
             let end = self.ends[index].min(chunk.end);
-            (base < chunk.end).then(|| Piece {
+            (base < chunk.end).then(|| Portion {
                 index,
                 in_buffer: start - base..end - base,
                 in_chunk: start - chunk.start..end - chunk.start,
@@ -122,7 +122,7 @@ impl Stage {
         };
         let mut bytes = pinned.map::<u8>()?;
         let mut rec = device.record();
-        for Piece { index, in_buffer, in_chunk } in run.pieces(chunk) {
+        for Portion { index, in_buffer, in_chunk } in run.portions(chunk) {
             read(index, in_buffer.start, &mut bytes[in_chunk.clone()])?;
             rec.copy(&pinned.slice(in_chunk)?, &run.buffers[index].slice(in_buffer)?)?;
         }

@@ -29,7 +29,7 @@ impl QueueOptions {
 
     /// Sets the priority.
     #[must_use]
-    pub fn priority(self, priority: Priority) -> Self {
+    pub fn with_priority(self, priority: Priority) -> Self {
         Self { priority, ..self }
     }
 
@@ -40,7 +40,7 @@ impl QueueOptions {
     /// a queue from a load, give the load a partition too.
     #[must_use]
     #[doc(alias("green context", "partition"))]
-    pub fn compute_units(self, count: u32) -> Self {
+    pub fn with_compute_units(self, count: u32) -> Self {
         Self { compute_units: Some(count), ..self }
     }
 }

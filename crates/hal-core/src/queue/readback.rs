@@ -6,6 +6,14 @@ use std::pin::Pin;
 use crate::{Result, Timepoint};
 
 /// What a submission will bring back to the host. Block on it, or `.await` it on any executor.
+///
+/// ```
+/// let device = cpu_hal::open("cpu")?;
+/// let token = device.queue(0).download::<u32>(&device.upload(&[7u32])?).send()?;
+/// token.timepoint().wait_timeout(std::time::Duration::from_secs(10))?;
+/// assert_eq!(token.wait()?, [7]);
+/// # Ok::<(), hal_core::Error>(())
+/// ```
 #[must_use = "the work runs anyway, but its result is lost"]
 pub struct Readback<T> {
     done: Timepoint,

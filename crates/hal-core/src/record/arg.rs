@@ -65,7 +65,7 @@ pub fn uses<'a>(operand: impl Into<Operand<'a>>) -> Arg<'a> {
 
 /// The argument that `descriptor` makes of `operand`, wherever each submission finds that. Backends
 /// wrap this in a typed function.
-pub fn describe<'a>(descriptor: &'a Arc<dyn Descriptor>, operand: Operand<'a>) -> Arg<'a> {
+pub fn descriptor_arg<'a>(descriptor: &'a Arc<dyn Descriptor>, operand: Operand<'a>) -> Arg<'a> {
     Arg(ArgKind::Described(descriptor, operand))
 }
 

@@ -54,7 +54,8 @@ impl Recorder {
     /// buffer is later sent. Keep it by ordering the submissions yourself, or by sending all that
     /// share a buffer [`after_conflicts`](crate::Submission::after_conflicts). Before handing the
     /// command buffer or its buffers to code that you do not control, open the device with
-    /// `after_conflicts=on`: then no submission can race with another.
+    /// `after_conflicts=on`: then no submission can race with another over what the arguments name.
+    /// Declare the globals that a kernel writes with `uses`, and that holds for them too.
     #[doc(alias = "cuLaunchKernel")]
     pub unsafe fn dispatch(
         &mut self,
@@ -90,6 +91,21 @@ impl Recorder {
     /// With [`indirect_dispatch`](crate::Features::indirect_dispatch) the device may take them by
     /// itself. It then skips a dispatch whose counts are refused, and the submission fails once its
     /// other commands have run.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let mark = cpu_hal::kernel(&device, "mark", |group| {
+    ///     Ok(group.buffer::<u32>(0)?[group.index()].set(1))
+    /// })?;
+    /// let (counts, marks) = (device.upload(&[2u32, 1, 1])?, device.upload(&[0u32; 3])?);
+    /// let mut rec = device.record();
+    /// // SAFETY: each of the two workgroups writes a word of its own.
+    /// unsafe { rec.dispatch_indirect(&mark, &counts, hal_core::args![marks])? };
+    /// device.queue(0).submit(&rec.finish()?).send()?;
+    /// assert_eq!(marks.download::<u32>()?, [1, 1, 0]);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///

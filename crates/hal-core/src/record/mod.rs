@@ -13,7 +13,7 @@ mod steps;
 mod table;
 mod variable;
 
-pub use arg::{Arg, AsArg, Struct, describe, uses};
+pub use arg::{Arg, AsArg, Struct, descriptor_arg, uses};
 pub use collective::{Collective, ElementType, Reduction};
 pub use command_buffer::CommandBuffer;
 pub(crate) use command_buffer::Recorded;

@@ -277,7 +277,7 @@ impl<'a> Stretch<'a> {
 
 impl Segment {
     fn prepare(&mut self, device: &Device) -> Result<()> {
-        self.prepared = Some(device.with_room(|backend| backend.prepare(&self.list))?);
+        self.prepared = Some(device.retry_after_trim(|backend| backend.prepare(&self.list))?);
         Ok(())
     }
 

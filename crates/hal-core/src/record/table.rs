@@ -22,11 +22,11 @@ pub(crate) struct Table {
     /// The entries past the first [`SCANNED`], by the address of their allocation.
     by_allocation: HashMap<usize, u32>,
     /// What to [undo](Self::undo) should a body fail, oldest first. It is kept while any is open.
-    pub(super) changes: Option<Vec<Change>>,
+    pub(super) changes: Option<Vec<Undo>>,
 }
 
 /// What was so before one change.
-pub(super) enum Change {
+pub(super) enum Undo {
     Added(u32),
     Used { entry: u32, touched: Range<usize>, access: Access, backed_to: usize, alignment: u32 },
     Narrowed { variable: usize, range: RangeInclusive<u32> },
@@ -215,7 +215,7 @@ impl Table {
             self.entries[entry as usize];
         let is_bound = matches!(source, Source::Slot(_));
         if let Some(changes) = &mut self.changes {
-            changes.push(Change::Used {
+            changes.push(Undo::Used {
                 entry,
                 touched: touched.clone(),
                 access,
@@ -242,7 +242,7 @@ impl Table {
             self.by_allocation.insert(Arc::as_ptr(allocation).addr(), index as u32);
         }
         self.entries.push(Entry::new(Source::Allocation(allocation.clone())));
-        self.changes.iter_mut().for_each(|changes| changes.push(Change::Added(index as u32)));
+        self.changes.iter_mut().for_each(|changes| changes.push(Undo::Added(index as u32)));
         index as u32
     }
 
@@ -250,7 +250,7 @@ impl Table {
     pub(super) fn undo(&mut self, kept: usize) {
         for change in self.changes.iter_mut().flat_map(|changes| changes.drain(kept..).rev()) {
             match change {
-                Change::Added(entry) => {
+                Undo::Added(entry) => {
                     let unused = Source::Constant(Word(0));
                     let source =
                         std::mem::replace(&mut self.entries[entry as usize].source, unused);
@@ -258,14 +258,14 @@ impl Table {
                         self.by_allocation.remove(&Arc::as_ptr(&allocation).addr());
                     }
                 }
-                Change::Used { entry, touched, access, backed_to, alignment } => {
+                Undo::Used { entry, touched, access, backed_to, alignment } => {
                     let entry = &mut self.entries[entry as usize];
                     entry.touched = touched;
                     entry.access = access;
                     entry.backed_to = backed_to;
                     entry.alignment = alignment;
                 }
-                Change::Narrowed { variable, range } => self.variables[variable].range = range,
+                Undo::Narrowed { variable, range } => self.variables[variable].range = range,
             }
         }
     }

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use smallvec::SmallVec;
 
 use super::Recorder;
-use super::table::{Change, Source, Table};
+use super::table::{Source, Table, Undo};
 use crate::ir::{CommandList, Region, VariableGrid, Word};
 use crate::{Dimensions, Pod, Result, ensure, error};
 
@@ -51,7 +51,8 @@ pub(crate) struct VariableId {
 }
 
 impl Variable<u32> {
-    /// Its value divided by `divisor` and rounded up: the workgroups that cover so many items.
+    /// Its value divided by `divisor` and rounded up: the workgroups that cover so many items. The
+    /// command that takes it refuses a divisor of zero.
     pub fn div_ceil(self, divisor: u32) -> Count {
         Count(CountKind::Variable { id: self.id, divisor })
     }
@@ -222,7 +223,7 @@ impl Table {
         let end = *ours.end().min(other.range.end());
         let range = std::mem::replace(ours, start..=end);
         if let Some(changes) = &mut self.changes {
-            changes.push(Change::Narrowed { variable: variable.index, range });
+            changes.push(Undo::Narrowed { variable: variable.index, range });
         }
     }
 

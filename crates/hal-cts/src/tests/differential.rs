@@ -19,10 +19,10 @@ fn random_programs_match_the_model(cx: &Cx) -> Outcome {
     let mut queues = Vec::from([0, 1, 2, 3].map(|index| cx.queue(index)));
     let features = cx.device.info().features;
     if features.queue_priorities {
-        queues.push(cx.device.new_queue(QueueOptions::new().priority(Priority::High))?);
+        queues.push(cx.device.new_queue(QueueOptions::new().with_priority(Priority::High))?);
     }
     if features.queue_partitions {
-        queues.push(cx.device.new_queue(QueueOptions::new().compute_units(1))?);
+        queues.push(cx.device.new_queue(QueueOptions::new().with_compute_units(1))?);
     }
     // Threads share the device, so that programs also disturb each other's timing and pools.
     let kernels = cx.executable()?;

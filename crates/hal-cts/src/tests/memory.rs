@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use hal_core::ErrorKind::{FailedPrecondition, InvalidArgument, ResourceExhausted};
+use hal_core::ErrorKind::{FailedPrecondition, InvalidArgument, ResourceExhausted, Unsupported};
 use hal_core::{Buffer, Device, MemoryKind, Result};
 
 use crate::context::{
@@ -15,6 +15,7 @@ tests! {
         every_kind_keeps_what_is_uploaded,
         uploads_and_downloads_span_many_chunks,
         statistics_follow_allocations_and_trim,
+        available_memory_is_within_the_devices,
         running_out_is_an_error_and_the_device_goes_on,
         mappings_read_and_write_sub_ranges,
         mappings_are_exclusive,
@@ -57,6 +58,15 @@ fn statistics_follow_allocations_and_trim(cx: &Cx) -> Outcome {
         drop(buffers);
         cx.device.trim()?;
         assert_eq!((stats().used, stats().pooled, stats().peak), (0, 0, 3 << 16));
+    }
+    Ok(())
+}
+
+/// Other processes may allocate meanwhile, so this cannot follow our own allocations.
+fn available_memory_is_within_the_devices(cx: &Cx) -> Outcome {
+    match cx.device.available_memory() {
+        Ok(bytes) => assert!((1..=cx.device.info().memory).contains(&bytes), "{bytes}"),
+        Err(error) => assert_eq!(error.kind(), Unsupported),
     }
     Ok(())
 }

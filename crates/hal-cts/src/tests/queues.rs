@@ -11,7 +11,7 @@ tests! {
 }
 
 fn partition(cx: &Cx, count: u32) -> Outcome<Queue> {
-    let options = QueueOptions::new().compute_units(count);
+    let options = QueueOptions::new().with_compute_units(count);
     let has_feature = cx.device.info().features.queue_partitions;
     cx.require(has_feature, "queue_partitions", || cx.device.new_queue(options))?;
     Ok(cx.device.new_queue(options)?)
@@ -22,7 +22,7 @@ fn partitions_share_out_the_compute_units(cx: &Cx) -> Outcome {
     assert_eq!(cx.queue(0).compute_units(), all);
     let first = partition(cx, 1)?;
     let left = all - first.compute_units();
-    let ask = |count| cx.device.new_queue(QueueOptions::new().compute_units(count));
+    let ask = |count| cx.device.new_queue(QueueOptions::new().with_compute_units(count));
     assert_refused(ask(0), InvalidArgument, &["empty"]);
     assert_refused(ask(left + 1), ResourceExhausted, &[&format!("{left} are outside")]);
     if left > 0 {
@@ -47,7 +47,7 @@ fn added_queues_are_independent_and_limited(cx: &Cx) -> Outcome {
 }
 
 fn work_moves_between_a_priority_and_the_rest(cx: &Cx) -> Outcome {
-    let options = QueueOptions::new().priority(Priority::High);
+    let options = QueueOptions::new().with_priority(Priority::High);
     let has_feature = cx.device.info().features.queue_priorities;
     cx.require(has_feature, "queue_priorities", || cx.device.new_queue(options))?;
     take_turns(cx, &cx.device.new_queue(options)?)

@@ -27,7 +27,7 @@ mod sweeper;
 use std::sync::Arc;
 
 pub(super) use self::charge::Charge;
-pub use self::room::with_room;
+pub use self::room::retry_after_trim;
 use self::shelf::{Key, Shelf};
 use super::{MemoryKind, MemoryStats};
 use crate::backend::{self, Extent, Memory};
@@ -263,7 +263,7 @@ impl Pool {
                 // Other pools keep their blocks if those could not help.
                 if len as u64 <= info.memory && self.state.lock().fits(len, self.limit) {
                     self.trim_backend();
-                    with_room(&info.uri, attempt)
+                    retry_after_trim(&info.uri, attempt)
                 } else {
                     attempt()
                 }

@@ -24,7 +24,11 @@ pub(super) fn register(pool: &Arc<Pool>) {
 ///
 /// hal-core does this around allocating, loading and preparing. A stream does it around each launch
 /// or graph build, holding no lock that dropping a [`Memory`](crate::backend::Memory) takes.
-pub fn with_room<T>(uri: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+///
+/// # Errors
+///
+/// That of the last attempt.
+pub fn retry_after_trim<T>(uri: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     match attempt() {
         Err(error) if error.kind() == ErrorKind::ResourceExhausted => {
             let all: Vec<_> = pools().iter().filter_map(Weak::upgrade).collect();
