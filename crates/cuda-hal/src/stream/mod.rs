@@ -242,15 +242,15 @@ unsafe fn launch(
 ///
 /// The kernel is sound with these arguments.
 unsafe fn launch_kernel(launch: &Launch<'_>, stream: &Owned<CUstream>) -> Result<()> {
-    let early = launch.early.then(|| {
+    let mut attributes = smallvec::SmallVec::<[_; 3]>::new();
+    launch.attributes().for_each(|attribute| attributes.push(attribute));
+    if launch.early {
         let mut attribute = lower::attribute(
             CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
         );
         attribute.value.programmaticStreamSerializationAllowed = 1;
-        attribute
-    });
-    let mut attributes: smallvec::SmallVec<[_; 2]> =
-        early.into_iter().chain(launch.attributes()).collect();
+        attributes.push(attribute);
+    }
     let params = &launch.params;
     let config = CUlaunchConfig {
         gridDimX: params.gridDimX,

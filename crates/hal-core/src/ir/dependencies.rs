@@ -62,6 +62,7 @@ impl Conflicts {
         let mut found = Vec::with_capacity(list.len());
         let mut ends = Vec::with_capacity(list.len());
         let mut own = Vec::new();
+        let mut parts = Vec::new();
         let mut last_collective = None;
         let mut last_of_operation = HashMap::new();
         for (command, node) in (0..).zip(&list.nodes) {
@@ -69,19 +70,25 @@ impl Conflicts {
                 own.extend(last_collective.replace(command));
             }
             if order == Order::Inferred {
+                // A loop or a branch does all that its bodies may.
+                parts.clear();
+                parts.push((list, command as usize));
+                for body in list.bodies(command as usize) {
+                    body.for_each_command(&mut |list, index| parts.push((list, index)));
+                }
                 // A child that runs twice repeats its operations, each of which may own memory.
-                for_each_command(list, command as usize, &mut |list, index| {
+                for &(list, index) in &parts {
                     if let Op::Native { native, .. } = list.op(index) {
                         let operation = Arc::as_ptr(&list.natives[native as usize].payload).addr();
                         own.extend(last_of_operation.insert(operation, command));
                     }
-                });
+                }
                 for access in [Access::Read, Access::Write] {
-                    for_each_command(list, command as usize, &mut |list, index| {
+                    for &(list, index) in &parts {
                         for region in list.regions(index).iter().filter(|it| it.access == access) {
                             hazards.access(command, region, &mut own);
                         }
-                    });
+                    }
                 }
             }
             own.sort_unstable();
@@ -91,12 +98,6 @@ impl Conflicts {
         }
         Self { found, ends, joins: hazards.into_joins() }
     }
-}
-
-/// Visits command `index` and all inside it, since a loop or a branch does all that its bodies may.
-fn for_each_command(list: &CommandList, index: usize, visit: &mut impl FnMut(&CommandList, usize)) {
-    visit(list, index);
-    list.bodies(index).iter().for_each(|body| body.for_each_command(visit));
 }
 
 /// Writes the linked list's nodes. A *position* is an index among those, which count the joins.

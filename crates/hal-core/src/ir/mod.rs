@@ -116,7 +116,7 @@ impl CommandList {
     }
 
     /// Calls `visit` with each command's list and index, bodies included.
-    pub(crate) fn for_each_command(&self, visit: &mut impl FnMut(&Self, usize)) {
+    pub(crate) fn for_each_command<'a>(&'a self, visit: &mut impl FnMut(&'a Self, usize)) {
         (0..self.len()).for_each(|index| visit(self, index));
         self.bodies.iter().for_each(|body| body.for_each_command(visit));
     }
