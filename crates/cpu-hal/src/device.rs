@@ -42,7 +42,7 @@ impl backend::Driver for CpuDriver {
             "threads={threads} is not from 1 to {MAX_THREADS}"
         );
         let info = describe(threads);
-        let engine = Arc::new(Engine::new(threads)?);
+        let engine = Arc::new(Engine::new(threads));
         let unassigned = AtomicU32::new(info.compute_units);
         Ok(Box::new(CpuDevice { heap: Heap::new(info.memory), engine, unassigned, info }))
     }
@@ -177,7 +177,7 @@ unsafe impl backend::Device for CpuDevice {
             )
         })?;
         let threads = options.compute_units.unwrap_or(self.info.compute_units);
-        let engine = Arc::new(self.engine.with_threads(threads as usize)?);
+        let engine = Arc::new(self.engine.with_threads(threads as usize));
         Ok(Box::new(Stream::new(engine, options.compute_units)))
     }
 }

@@ -19,13 +19,13 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(threads: usize) -> Result<Self> {
-        Ok(Self { workers: Workers::new(threads)?, transfers: Arc::default() })
+    pub(crate) fn new(threads: usize) -> Self {
+        Self { workers: Workers::new(threads), transfers: Arc::default() }
     }
 
     /// An engine for the same memory, with `threads` of its own.
-    pub(crate) fn with_threads(&self, threads: usize) -> Result<Self> {
-        Ok(Self { workers: Workers::new(threads)?, transfers: self.transfers.clone() })
+    pub(crate) fn with_threads(&self, threads: usize) -> Self {
+        Self { workers: Workers::new(threads), transfers: self.transfers.clone() }
     }
 
     /// Runs `commands` in program order, up to the first that fails.

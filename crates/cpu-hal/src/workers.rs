@@ -5,11 +5,9 @@
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
-
-use hal_core::Result;
 
 use crate::lock;
 
@@ -19,7 +17,9 @@ const SPIN: Duration = Duration::from_millis(2);
 
 pub(crate) struct Workers {
     board: Arc<Board>,
-    helpers: Vec<JoinHandle<()>>,
+    threads: usize,
+    /// Started by the first dispatch that can use any.
+    helpers: OnceLock<Vec<JoinHandle<()>>>,
 }
 
 #[derive(Default)]
@@ -53,17 +53,21 @@ unsafe impl Sync for Offer {}
 
 impl Workers {
     /// `threads` counts the caller of [`share`](Self::share).
-    pub(crate) fn new(threads: usize) -> Result<Self> {
-        let mut workers = Self { board: Arc::default(), helpers: Vec::new() };
-        for _ in 1..threads {
-            let (board, builder) = (workers.board.clone(), thread::Builder::new());
-            workers.helpers.push(builder.name("cpu-worker".into()).spawn(move || board.serve())?);
-        }
-        Ok(workers)
+    pub(crate) fn new(threads: usize) -> Self {
+        Self { board: Arc::default(), threads, helpers: OnceLock::new() }
     }
 
     pub(crate) fn threads(&self) -> usize {
-        self.helpers.len() + 1
+        self.threads
+    }
+
+    /// As many as the system allows, since a dispatch waits for none.
+    fn start_helpers(&self) -> Vec<JoinHandle<()>> {
+        let start = |_| {
+            let board = self.board.clone();
+            thread::Builder::new().name("cpu-worker".into()).spawn(move || board.serve()).ok()
+        };
+        (1..self.threads).map_while(start).collect()
     }
 
     /// Calls `task(0)` here, and `task` with distinct numbers below `threads` on any helpers that
@@ -72,6 +76,7 @@ impl Workers {
         if threads <= 1 {
             return task(0);
         }
+        self.helpers.get_or_init(|| self.start_helpers());
         let offer = Arc::new(Offer {
             // SAFETY: only the lifetime changes, and `Posted` outlasts every call through it.
             task: unsafe { std::mem::transmute::<&_, &'static (dyn Fn(usize) + Sync)>(task) },
@@ -87,7 +92,7 @@ impl Drop for Workers {
     fn drop(&mut self) {
         lock(&self.board.state).closed = true;
         self.board.posted.notify_all();
-        for helper in self.helpers.drain(..) {
+        for helper in self.helpers.take().into_iter().flatten() {
             let _ = helper.join();
         }
     }
