@@ -142,9 +142,16 @@ impl Lowering {
         launch
     }
 
-    /// The kernel of `decide.ptx`.
+    /// The first kernel of `decide.ptx`.
     pub(crate) fn decide(&mut self, arguments: [u64; 5]) -> Result<Launch<'_>> {
-        Ok(self.arguments.of_words(self.builtins.decide()?, arguments))
+        let [decide, _] = self.builtins.decide_and_idle()?;
+        Ok(self.arguments.of_words(decide, arguments))
+    }
+
+    /// A kernel that does nothing.
+    pub(crate) fn idle(&mut self) -> Result<Launch<'_>> {
+        let [_, idle] = self.builtins.decide_and_idle()?;
+        Ok(self.arguments.of_words(idle, []))
     }
 
     /// The kernel of `set_grid.ptx`, with all its arguments but the limits.

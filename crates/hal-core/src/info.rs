@@ -61,8 +61,8 @@ pub struct Features {
     /// The backend [resolves](crate::backend::Dispatch::resolve) variables, structs and descriptors
     /// itself. Without this they still work, but each submission makes a new command list.
     pub variables: bool,
-    /// The device decides [loops](crate::Recorder::repeat_while) and branches by itself. Without
-    /// this, or without `variables`, they pass through the host.
+    /// The device decides [loops](crate::Recorder::repeat_while) and branches by itself, where they
+    /// hold no others. Without this, or without `variables`, all pass through the host.
     pub control_flow: bool,
     /// The device reads the counts of an [indirect dispatch](crate::Recorder::dispatch_indirect) by
     /// itself. Without this, or without `variables`, they pass through the host. A CUDA device has

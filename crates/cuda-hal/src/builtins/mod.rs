@@ -15,7 +15,7 @@ pub(crate) struct Builtins {
     context: Context,
     pub(crate) info: DeviceInfo,
     timestamp: OnceLock<[Function; 1]>,
-    decide: OnceLock<[Function; 1]>,
+    decide: OnceLock<[Function; 2]>,
     set_grid: OnceLock<[Function; 1]>,
     transfer: OnceLock<[Function; 2]>,
     /// Only under `faults=name`.
@@ -50,7 +50,7 @@ impl Builtins {
     pub(crate) fn load_all(&self) -> Result<()> {
         self.timestamp()?;
         self.copy_and_fill()?;
-        match self.info.features.control_flow.then(|| self.decide()) {
+        match self.info.features.control_flow.then(|| self.decide_and_idle()) {
             Some(Err(error)) if error.kind() != ErrorKind::Unsupported => Err(error),
             _ => Ok(()),
         }
@@ -61,9 +61,9 @@ impl Builtins {
     }
 
     /// It is `Unsupported` if the driver cannot link it.
-    pub(crate) fn decide(&self) -> Result<CUfunction> {
-        let loaded = self.load(&self.decide, ptx!("decide.ptx"), [c"decide"]);
-        loaded.map(|[only]| only).map_err(|error| match error.kind() {
+    pub(crate) fn decide_and_idle(&self) -> Result<[CUfunction; 2]> {
+        let loaded = self.load(&self.decide, ptx!("decide.ptx"), [c"decide", c"idle"]);
+        loaded.map_err(|error| match error.kind() {
             ErrorKind::InvalidArgument => error.with_kind(ErrorKind::Unsupported),
             _ => error,
         })

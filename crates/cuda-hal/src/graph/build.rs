@@ -233,20 +233,24 @@ impl<'a> Builder<'a> {
         match command {
             Command::Loop(it) => {
                 let body = conditional.bodies[0];
-                let turn = self.add_list(body, it.body)?;
+                let turn = self.add_body(body, it.body)?;
                 deciders.push(add_decider(self, Moment::EndOfTurn, body, &turn)?);
             }
             Command::Branch(it) => {
                 for (&body, list) in conditional.bodies.iter().zip([it.then, it.otherwise]) {
-                    let ends = self.add_list(body, list)?;
-                    if ends.nodes.is_empty() {
-                        self.place(body, &ends).add_empty()?;
-                    }
+                    self.add_body(body, list)?;
                 }
             }
             _ => return Err(lower::unsupported(command)),
         }
         self.parts.nodes[site] = Node::Deciders(handle, deciders);
         Ok(Ends::at(conditional.node))
+    }
+
+    /// Ends the body with a kernel, since any submission may disable all the others, and bodies
+    /// with no work fault an H200 (Xid 13, `INVALIDATE_ACTIVE_QMD`) within a hundred launches.
+    fn add_body(&mut self, body: CUgraph, list: &CommandList) -> Result<Ends> {
+        let ends = self.add_list(body, list)?;
+        self.place(body, &ends).add_kernel(&self.lowering.idle()?).map(Ends::at)
     }
 }

@@ -97,8 +97,8 @@ impl Graphs {
         let mut is_offer = false;
         for site in 0..sites.len() {
             let decider = match sites.command(commands, site) {
-                Command::Loop(_) | Command::Branch(_) => builtins.decide(),
-                Command::Indirect(_) => builtins.set_grid(),
+                Command::Loop(_) | Command::Branch(_) => builtins.decide_and_idle().map(drop),
+                Command::Indirect(_) => builtins.set_grid().map(drop),
                 command => {
                     if bound_transfer_len(&command).is_some() {
                         builtins.copy_and_fill()?;

@@ -335,6 +335,32 @@ fn a_loop_stays_on_the_gpu_beside_an_uncaptured_operation_and_after_an_error() {
     assert_eq!(outcome.unwrap(), 0);
 }
 
+/// Each of these faults a real GPU.
+#[test]
+fn no_body_is_empty_or_within_another() {
+    let (outcome, fake) = with_fake(None, || {
+        let device = open("cuda", &[])?;
+        let word = device.upload(&[0u32])?;
+        let mut rec = device.record_reusable();
+        rec.repeat_while(&word, 2, |_| Ok(()))?;
+        device.queue(0).submit(&rec.finish()?).send()?.wait()?;
+        let nodes = state().nodes.len();
+
+        let mut rec = device.record_reusable();
+        rec.repeat_while(&word, 2, |outer| outer.repeat_while(&word, 2, |_| Ok(())))?;
+        let nested = rec.finish()?;
+        device.queue(0).submit(&nested).send()?.wait()?;
+        Result::<_>::Ok((nodes, nested.stats().host_steps))
+    });
+    let (nodes, host_steps) = outcome.unwrap();
+    assert_eq!(
+        fake.nodes[..nodes],
+        [vec![], vec![0], vec![], vec![2]],
+        "decide, loop: idle, decide"
+    );
+    assert_eq!(host_steps, 1);
+}
+
 /// Loading would wait for whatever is running.
 #[test]
 fn nothing_is_loaded_once_a_kernel_or_a_loop_can_be_running() {

@@ -4,7 +4,7 @@ use cuda_hal::{NativeCall, NativeOp, RecordNative, Swizzle, TensorLayout, Tensor
 use hal_core::ErrorKind::{InvalidArgument, OutOfRange};
 use hal_core::{
     Buffer, CommandBuffer, CommandStats, Device, ElementType, Kernel, MemoryKind, Order, Priority,
-    QueueOptions, Result, args,
+    QueueOptions, Recorder, Result, args,
 };
 
 use super::support::{
@@ -17,6 +17,7 @@ tests! {
     AnyGpu: an_import_that_comes_back_does_not_rebuild_its_graph,
     AnyGpu: loops_hold_native_operations_on_the_gpu_or_through_the_host,
     AnyGpu: loops_stay_on_the_gpu_with_a_priority_and_on_a_partition,
+    AnyGpu: bodies_with_no_work_replay_without_a_fault,
     AnyGpu: indirect_counts_stay_on_the_gpu_and_are_still_checked,
     Hopper: early_kernels_keep_their_order_across_barriers_and_empty_grids,
     Hopper: a_tensor_map_follows_its_slot,
@@ -171,13 +172,9 @@ fn loops_stay_on_the_gpu_with_a_priority_and_on_a_partition(device: &Device) -> 
     let data = rec.slot(128);
     let (groups, addend) = (rec.variable_in(0..=1), rec.variable::<u32>());
     // SAFETY: there is at most one thread for each word.
-    rec.repeat_while(&flags, 3, |body| unsafe {
-        body.branch(
-            &flags.slice(4..)?,
-            |then| then.fill(data, 0u32),
-            |otherwise| otherwise.dispatch(&step, groups, args![data, addend]),
-        )
-    })?;
+    let turn = |rec: &mut Recorder| unsafe { rec.dispatch(&step, groups, args![data, addend]) };
+    rec.repeat_while(&flags, 2, turn)?;
+    rec.branch(&flags.slice(4..)?, |then| then.fill(data, 0u32), turn)?;
     let commands = rec.finish()?;
 
     let mut options = vec![QueueOptions::new(), QueueOptions::new().with_priority(Priority::High)];
@@ -194,6 +191,36 @@ fn loops_stay_on_the_gpu_with_a_priority_and_on_a_partition(device: &Device) -> 
     if has_graphs() && device.info().properties["driver_version"] >= 12080 {
         let CommandStats { builds, host_steps, .. } = commands.stats();
         assert_eq!([builds, host_steps], [options.len() as u64, 0]);
+    }
+    Ok(())
+}
+
+/// The fault that this guards against takes several queues, and up to a hundred launches.
+fn bodies_with_no_work_replay_without_a_fault(device: &Device) -> Result<()> {
+    let sends = if has_graphs() { 500 } else { 2 };
+    let step = basic(device, "step")?;
+    let yes = device.upload(&[1u32])?;
+    let mut rec = device.record_reusable();
+    let (data, groups) = (rec.slot(128), rec.variable_in(0..=1));
+    // SAFETY: there is at most one thread for each word.
+    let maybe = |rec: &mut Recorder| unsafe { rec.dispatch(&step, groups, args![data, 1u32]) };
+    rec.repeat_while(&yes, 3, |_| Ok(()))?;
+    rec.repeat_while(&yes, 3, maybe)?;
+    rec.branch(&yes, |_| Ok(()), maybe)?;
+    rec.when(&yes, maybe)?;
+    let commands = rec.finish()?;
+
+    let mut buffers = Vec::new();
+    for _ in 0..4 {
+        let (queue, buffer) =
+            (device.new_queue(QueueOptions::new())?, device.upload(&words(1, 32))?);
+        for send in 0..sends {
+            queue.submit(&commands).bind([&buffer]).set(groups, u32::from(send == 1)).send()?;
+        }
+        buffers.push((queue, buffer));
+    }
+    for (_, buffer) in buffers {
+        assert_eq!(buffer.download::<u32>()?, stepped(&words(1, 32), [1; 4]));
     }
     Ok(())
 }

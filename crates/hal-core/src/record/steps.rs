@@ -231,9 +231,11 @@ impl Cutter<'_> {
 
 fn needs_host(list: &CommandList, index: usize, decider: Decider) -> bool {
     // A collective's library may need the host while it runs, which a device's loop cannot give it.
+    // And a body within a body is not offered: one faults a GPU that another process is using too.
     let stops_device = |body: &CommandList| {
         (0..body.len()).any(|index| {
             matches!(body.op(index), Op::Native { is_collective: true, .. })
+                || !body.bodies(index).is_empty()
                 || needs_host(body, index, decider)
         })
     };
