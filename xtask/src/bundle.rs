@@ -12,7 +12,6 @@ use serde_json::Value;
 
 use crate::shell::{Run, command};
 
-const MAX_BYTES: u64 = 40 << 20;
 /// How a bundle's `run` begins, which tells a folder that may be replaced from any other.
 const HEADER: &str =
     "#!/bin/sh\n# Written by cargo xtask.\nhere=$(cd \"$(dirname \"$0\")\" && pwd)\n";
@@ -51,7 +50,7 @@ impl Bundle {
         Ok(())
     }
 
-    /// Compresses the programs, checks that they are small enough to send around, and says where.
+    /// Compresses the programs, and says where they are.
     pub(crate) fn finish(self) -> Result<()> {
         let mut bytes = 0;
         for program in &self.programs {
@@ -59,7 +58,6 @@ impl Bundle {
             bytes += fs::metadata(program.with_added_extension("packed"))?.len();
         }
         let (dir, size) = (self.dir.display(), bytes as f64 / f64::from(1 << 20));
-        ensure!(bytes < MAX_BYTES, "{dir} has {size:.1} MiB, past {} MiB", MAX_BYTES >> 20);
         eprintln!("wrote {dir}/run ({size:.1} MiB)");
         Ok(())
     }

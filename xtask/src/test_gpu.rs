@@ -85,13 +85,19 @@ fn write_bundle(dir: &Path, packages: &[String]) -> Result<Bundle> {
     let mut bundle = Bundle::create(dir, r#""$here/xtask" test-gpu --from "$here""#)?;
     bundle.add(&env::current_exe()?, "xtask")?;
     for program in programs {
+        let file = program.path.file_name().unwrap_or_default().display();
         let name = match &*program.kind {
             "test" => format!("tests/{}.{}", program.package, program.name),
-            _ => format!("examples/{}", program.path.file_name().unwrap_or_default().display()),
+            _ => format!("{}/{file}", examples_folder(&program.package)),
         };
         bundle.add(&program.path, &name)?;
     }
     Ok(bundle)
+}
+
+/// Where in a bundle `package`'s tests find examples. Names are unique only within a workspace.
+fn examples_folder(package: &str) -> &'static str {
+    if package == candle::PACKAGE { "candle-examples" } else { "examples" }
 }
 
 fn run_bundle(dir: &Path, args: &Args) -> Result<()> {

@@ -7,8 +7,8 @@ use std::{env, fmt};
 
 use anyhow::{Context, Result, ensure};
 
-use super::Args;
 use super::job::Job;
+use super::{Args, examples_folder};
 use crate::shell::Run;
 
 const CTS: &str = "cuda-hal.cts";
@@ -81,6 +81,7 @@ pub(super) fn phases(bundle: &Path, args: &Args) -> Result<BTreeMap<Phase, Vec<J
     for entry in bundle.join("tests").read_dir()? {
         let path = entry?.path();
         let binary = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let examples = bundle.join(examples_folder(binary.split('.').next().unwrap_or_default()));
         let listed = list(&path)?;
         let all_options = match &*binary {
             CTS => CTS_OPTIONS,
@@ -109,7 +110,7 @@ pub(super) fn phases(bundle: &Path, args: &Args) -> Result<BTreeMap<Phase, Vec<J
                 let launcher = SANITIZER.split(' ').filter(|_| args.sanitize).map(Into::into);
                 let mut env = settings(shard as u64, args.sanitize)?;
                 env.push(("HAL_TEST_DEVICE", device.clone().into()));
-                env.push(("HAL_TEST_EXAMPLES", bundle.join("examples").into()));
+                env.push(("HAL_TEST_EXAMPLES", examples.clone().into()));
                 phases.entry(phase).or_default().push(Job {
                     binary: binary.clone(),
                     device: device.clone(),
