@@ -13,7 +13,8 @@ use crate::Result;
 /// How long a query waits for the worker that it has asked to drop what finished work held.
 const GRACE: Duration = Duration::from_millis(2);
 
-/// A moment to wait for: the end of a submission, or one value of a [`Semaphore`].
+/// A moment to wait for: the end of a submission, or one value of a
+/// [`Semaphore`](crate::Semaphore).
 ///
 /// Block on it, `.await` it on any executor, or give it to [`after`](crate::Submission::after).
 /// Work runs whether or not anyone waits. Once reached, a timepoint never fails.
