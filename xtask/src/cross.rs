@@ -15,6 +15,8 @@ pub(crate) fn run() -> Result<()> {
     command(programs.join("cargo"))
         .env("RUSTC", programs.join("rustc"))
         .env("RUSTC_BOOTSTRAP", "1")
+        // `cargo run` puts its own compiler's libraries there, and rustc finds `std` by those.
+        .env_remove("LD_LIBRARY_PATH")
         .args(["check", "--locked", "-Zbuild-std=std", "--workspace", "--features=hal-core/dlpack"])
         .args(["--exclude=xtask", "--exclude=hal-bench"])
         .args(TARGETS.iter().flat_map(|target| ["--target", target]))
