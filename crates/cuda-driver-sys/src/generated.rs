@@ -473,12 +473,6 @@ pub struct Api {
         attr: CUgraphMem_attribute,
         value: *mut ::core::ffi::c_void,
     ) -> CUresult,
-    /// `cuGraphKernelNodeGetAttribute`
-    pub cuGraphKernelNodeGetAttribute: unsafe extern "C" fn(
-        hNode: CUgraphNode,
-        attr: CUkernelNodeAttrID,
-        value_out: *mut CUkernelNodeAttrValue,
-    ) -> CUresult,
     /// `cuGraphKernelNodeSetAttribute`
     pub cuGraphKernelNodeSetAttribute: unsafe extern "C" fn(
         hNode: CUgraphNode,
@@ -900,10 +894,6 @@ impl Api {
                     .ok_or(LoadError::MissingSymbol("cuDeviceGraphMemTrim"))?,
                 cuDeviceGetGraphMemAttribute: function(lookup(c"cuDeviceGetGraphMemAttribute"))
                     .ok_or(LoadError::MissingSymbol("cuDeviceGetGraphMemAttribute"))?,
-                cuGraphKernelNodeGetAttribute: function(lookup(c"cuGraphKernelNodeGetAttribute"))
-                    .ok_or(LoadError::MissingSymbol(
-                    "cuGraphKernelNodeGetAttribute",
-                ))?,
                 cuGraphKernelNodeSetAttribute: function(lookup(c"cuGraphKernelNodeSetAttribute"))
                     .ok_or(LoadError::MissingSymbol(
                     "cuGraphKernelNodeSetAttribute",

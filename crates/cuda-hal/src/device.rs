@@ -25,12 +25,7 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    pub(crate) fn new(context: Context, mut info: DeviceInfo, options: Options) -> Result<Self> {
-        if options.indirect == Indirect::Device {
-            let is_there = info.properties["driver_version"] >= 12040;
-            ensure!(is_there, Unsupported, "indirect=device needs a CUDA 12.4 driver");
-            info.features.indirect_dispatch = true;
-        }
+    pub(crate) fn new(context: Context, info: DeviceInfo, options: Options) -> Result<Self> {
         let allocator = Allocator::new(&context, &info, options.pools)?;
         let counters = (options.faults == Faults::Name).then(|| Counters::new(&context));
         let builtins = Arc::new(Builtins::new(&context, &info, counters.transpose()?));
@@ -160,19 +155,10 @@ pub(crate) struct Options {
     pub(crate) lanes: usize,
     pools: bool,
     faults: Faults,
-    indirect: Indirect,
-}
-
-/// Who reads an indirect dispatch's counts.
-#[derive(Clone, Copy, PartialEq)]
-enum Indirect {
-    Host,
-    Device,
 }
 
 impl Options {
-    pub(crate) const KEYS: &[&str] =
-        &["mode", "lanes", "stack_size", "heap_size", "faults", "indirect"];
+    pub(crate) const KEYS: &[&str] = &["mode", "lanes", "stack_size", "heap_size", "faults"];
 
     pub(crate) fn parse(uri: &Uri<'_>) -> Result<Self> {
         let modes = [("auto", Mode::Auto), ("graph", Mode::Graph), ("stream", Mode::Stream)];
@@ -183,8 +169,6 @@ impl Options {
             "lanes={lanes} is not from 1 to {MAX_LANES}"
         );
         let faults = uri.choice("faults", &[("fast", Faults::Fast), ("name", Faults::Name)])?;
-        let indirect =
-            uri.choice("indirect", &[("host", Indirect::Host), ("device", Indirect::Device)])?;
-        Ok(Self { mode: uri.choice("mode", &modes)?, lanes, pools: uri.pools()?, faults, indirect })
+        Ok(Self { mode: uri.choice("mode", &modes)?, lanes, pools: uri.pools()?, faults })
     }
 }

@@ -9,7 +9,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use cuda_driver_sys::CUfunction;
-use hal_core::backend::{Command, Indirect};
+use hal_core::backend::Command;
 use hal_core::{Error, ErrorKind, Result};
 
 use crate::driver::{Context, Owned, get};
@@ -127,7 +127,7 @@ impl Counters {
     /// The markers for `command`, if it runs code of the user's.
     pub(crate) fn markers(&self, command: &Command<'_>) -> Option<Markers> {
         let name = match command {
-            Command::Dispatch(dispatch) | Command::Indirect(Indirect { dispatch, .. }) => {
+            Command::Dispatch(dispatch) => {
                 format!("kernel {:?}", dispatch.name)
             }
             Command::Native(native) => format!("operation {:?}", native.name),

@@ -28,7 +28,6 @@
 //! | `lanes` | 1 to 8 | 4 | streams per queue over which independent commands spread, outside graphs |
 //! | `stack_size` | bytes | the driver's, 1 KiB | each thread's stack, for kernels that recurse |
 //! | `heap_size` | bytes | the driver's, 8 MiB | the heap of kernels that call `malloc` |
-//! | `indirect` | `host`, `device` | `host` | who reads the counts of a graph's [indirect dispatches](hal_core::Recorder::dispatch_indirect); `device` needs CUDA 12.4 |
 //! | `faults` | `fast`, `name` | `fast` | with `name`, a fault's error says which kernel or native operation was running, at the cost of two tiny kernels around each |
 //!
 //! The stack and the heap belong to the whole process, so opening a device only ever raises them.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cuda_driver_sys::{
     CUDA_KERNEL_NODE_PARAMS, CUfunction, CUlaunchAttribute, CUlaunchAttributeID,
 };
-use hal_core::backend::{Argument, Command, Dispatch, Extent, Indirect, Region};
+use hal_core::backend::{Argument, Command, Dispatch, Extent, Region};
 use hal_core::{DeviceInfo, Error, Result, ensure, error};
 
 use crate::builtins::Builtins;
@@ -82,9 +82,6 @@ impl Lowering {
         let address = |region: &Region| region.resolve(table).address;
         match command {
             Command::Dispatch(dispatch) => self.dispatch(dispatch, table),
-            Command::Indirect(it) => {
-                self.dispatch(&it.dispatch, table).map(|launch| Launch { early: false, ..launch })
-            }
             Command::Timestamp { target } => {
                 Ok(self.arguments.of_words(self.builtins.timestamp()?, [address(target)]))
             }
@@ -152,16 +149,6 @@ impl Lowering {
     pub(crate) fn idle(&mut self) -> Result<Launch<'_>> {
         let [_, idle] = self.builtins.decide_and_idle()?;
         Ok(self.arguments.of_words(idle, []))
-    }
-
-    /// The kernel of `set_grid.ptx`, with all its arguments but the limits.
-    pub(crate) fn set_grid(
-        &mut self,
-        [node, counts, refusal, tag]: [u64; 4],
-    ) -> Result<Launch<'_>> {
-        let [x, y, z] = self.builtins.info.limits.grid.map(u64::from);
-        let arguments = [node, counts, refusal, tag, x, y, z];
-        Ok(self.arguments.of_words(self.builtins.set_grid()?, arguments))
     }
 
     /// What to launch before and after `command`, if faults are to name it.
@@ -232,9 +219,7 @@ fn check_resident(dispatch: &Dispatch<'_>, device: &DeviceInfo, units: u32) -> R
 /// Says which kernel a driver's error is about.
 pub(crate) fn blame(command: &Command<'_>, error: Error) -> Error {
     match command {
-        Command::Dispatch(dispatch) | Command::Indirect(Indirect { dispatch, .. }) => {
-            error.context(format_args!("kernel {:?}", dispatch.name))
-        }
+        Command::Dispatch(dispatch) => error.context(format_args!("kernel {:?}", dispatch.name)),
         _ => error,
     }
 }

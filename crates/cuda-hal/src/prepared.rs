@@ -28,7 +28,6 @@ pub(crate) enum Mode {
 #[derive(Default)]
 struct Survey {
     has_bodies: bool,
-    has_indirect: bool,
     has_timestamps: bool,
     has_captured: bool,
     has_uncaptured: bool,
@@ -55,16 +54,14 @@ impl Prepared {
             Mode::Stream => false,
             Mode::Auto => {
                 let can_capture = context.api().cuStreamBeginCaptureToGraph.is_some();
-                let is_several = commands.len() > 1 || survey.has_indirect;
-                let pays = survey.has_bodies || (commands.is_reusable() && is_several);
+                let pays = survey.has_bodies || (commands.is_reusable() && commands.len() > 1);
                 pays && (can_capture || !survey.has_captured)
             }
         };
         if wants_graph && !survey.has_uncaptured {
             return Graphs::new(commands, builtins).map(Self::Graph);
         }
-        let decides = survey.has_bodies || survey.has_indirect;
-        ensure!(!decides, Unsupported, "only a graph decides anything on the GPU");
+        ensure!(!survey.has_bodies, Unsupported, "only a graph decides anything on the GPU");
         Ok(Self::Stream(Plan::new(commands, options.lanes)))
     }
 
@@ -80,7 +77,6 @@ impl Survey {
             match command {
                 Command::Native(op) if NativeOp::of(&op)?.is_captured() => self.has_captured = true,
                 Command::Native(_) => self.has_uncaptured = true,
-                Command::Indirect(_) => self.has_indirect = true,
                 Command::Timestamp { .. } => self.has_timestamps = true,
                 Command::Loop(_) | Command::Branch(_) => {
                     self.has_bodies = true;

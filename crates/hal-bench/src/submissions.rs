@@ -104,41 +104,22 @@ pub(crate) fn hop(bench: &Bench, report: &mut Report) -> Result<()> {
 pub(crate) fn indirect(bench: &Bench, report: &mut Report) -> Result<()> {
     const TURNS: usize = 30;
     const COUNT: usize = 100;
-    let record = |bench: &Bench| -> Result<_> {
-        let (sum, counts) = (bench.zeros()?, bench.device.upload(&[BLOCKS, 1, 1])?);
-        let mut rec = bench.device.record_reusable();
-        for _ in 0..COUNT {
-            // SAFETY: these are the grid and arguments of `Bench::chain`.
-            unsafe { rec.dispatch_indirect(&bench.add, &counts, args![sum, bench.step.read()]) }?;
-        }
-        Ok((rec.finish()?, sum))
-    };
-    let open = |side| Bench::open(&format!("{}?indirect={side}", bench.device.info().uri));
-    let (host, device) = (open("host")?, open("device")?);
-    let (host_commands, host_sum) = record(&host)?;
-    let (device_commands, device_sum) = record(&device)?;
-    let raw_sum = bench.zeros()?;
-    let operands = [raw_sum.address()?, bench.step.address()?];
+    let (sum, counts) = (bench.zeros()?, bench.device.upload(&[BLOCKS, 1, 1])?);
+    let operands = [sum.address()?, bench.step.address()?];
+    let mut rec = bench.device.record_reusable();
+    for _ in 0..COUNT {
+        // SAFETY: these are the grid and arguments of `Bench::chain`.
+        unsafe { rec.dispatch_indirect(&bench.add, &counts, args![sum, bench.step.read()]) }?;
+    }
+    let commands = rec.finish()?;
     let launch = |_| bench.raw.launch(0, operands).and_then(|()| bench.raw.synchronize());
-    let [through_host, on_device, raw] = compare(
+    let [ours, raw] = compare(
         TURNS,
-        [
-            &mut || time(|| host.run(&host_commands)),
-            &mut || time(|| device.run(&device_commands)),
-            &mut || time(|| (0..COUNT).try_for_each(launch)),
-        ],
-    )?
-    .map(|it| it.per(COUNT));
-    report.row(
-        "an indirect dispatch",
-        through_host,
-        "raw launch and synchronize",
-        raw,
-        Target::None,
-    );
-    let work = "an indirect dispatch on the device";
-    report.row(work, on_device, "one through the host", through_host, Target::Faster(3.0));
-    bench.check([&host_sum, &device_sum, &raw_sum], total(TURNS) * COUNT)
+        [&mut || time(|| bench.run(&commands)), &mut || time(|| (0..COUNT).try_for_each(launch))],
+    )?;
+    let baseline = "raw launch and synchronize";
+    report.row("an indirect dispatch", ours.per(COUNT), baseline, raw.per(COUNT), Target::None);
+    bench.check([&sum], 2 * total(TURNS) * COUNT)
 }
 
 pub(crate) fn alloca(bench: &Bench, report: &mut Report) -> Result<()> {

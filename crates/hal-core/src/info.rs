@@ -64,10 +64,6 @@ pub struct Features {
     /// The device decides [loops](crate::Recorder::repeat_while) and branches by itself, where they
     /// hold no others. Without this, or without `variables`, all pass through the host.
     pub control_flow: bool,
-    /// The device reads the counts of an [indirect dispatch](crate::Recorder::dispatch_indirect) by
-    /// itself. Without this, or without `variables`, they pass through the host. A CUDA device has
-    /// it only if it is opened with `indirect=device`.
-    pub indirect_dispatch: bool,
     /// Queues can have a [priority](crate::QueueOptions::with_priority).
     pub queue_priorities: bool,
     /// Queues can run on a [partition](crate::QueueOptions::with_compute_units).
@@ -99,7 +95,6 @@ impl Features {
             cooperative_launch,
             variables,
             control_flow,
-            indirect_dispatch,
             queue_priorities,
             queue_partitions,
             growable_memory,

@@ -132,7 +132,6 @@ const CUDA: Library = Library {
         "cuGraphMemFreeNodeGetParams",
         "cuDeviceGraphMemTrim",
         "cuDeviceGetGraphMemAttribute",
-        "cuGraphKernelNodeGetAttribute",
         "cuGraphKernelNodeSetAttribute",
         "cuGraphInstantiateWithFlags",
         "cuGraphLaunch",

@@ -16,7 +16,6 @@ pub(crate) struct Builtins {
     pub(crate) info: DeviceInfo,
     timestamp: OnceLock<[Function; 1]>,
     decide: OnceLock<[Function; 2]>,
-    set_grid: OnceLock<[Function; 1]>,
     transfer: OnceLock<[Function; 2]>,
     /// Only under `faults=name`.
     pub(crate) counters: Option<Arc<Counters>>,
@@ -40,7 +39,6 @@ impl Builtins {
             info: info.clone(),
             timestamp: OnceLock::new(),
             decide: OnceLock::new(),
-            set_grid: OnceLock::new(),
             transfer: OnceLock::new(),
             counters,
         }
@@ -67,10 +65,6 @@ impl Builtins {
             ErrorKind::InvalidArgument => error.with_kind(ErrorKind::Unsupported),
             _ => error,
         })
-    }
-
-    pub(crate) fn set_grid(&self) -> Result<CUfunction> {
-        self.load(&self.set_grid, ptx!("set_grid.ptx"), [c"set_grid"]).map(|[only]| only)
     }
 
     pub(crate) fn copy_and_fill(&self) -> Result<[CUfunction; 2]> {

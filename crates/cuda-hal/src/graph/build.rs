@@ -11,7 +11,6 @@ use smallvec::{SmallVec, smallvec};
 
 use super::child::{Child, Contents};
 use super::control::{Handle, Moment};
-use super::indirect::Updatable;
 use super::instance::{Instance, Node, Parts};
 use super::node::{Place, Transfer};
 use super::sites::Sites;
@@ -125,13 +124,6 @@ impl<'a> Builder<'a> {
             }
             Command::Native(op) => self.add_native(graph, op, after),
             Command::Loop(_) | Command::Branch(_) => self.add_conditional(graph, command, after),
-            Command::Indirect(it) => {
-                let place = self.place(graph, after);
-                let nodes = Updatable::add(command, it, self.work.table, place, self.lowering)?;
-                let ends = Ends::at(nodes.node);
-                self.parts.nodes.push(Node::Updatable(nodes));
-                Ok(ends)
-            }
             Command::Fill { target, .. } if !self.style.is_kernel(command) => {
                 self.add_transfer(graph, command, &[*target], after)
             }

@@ -2,11 +2,11 @@
 
 use cuda_driver_sys::{CUgraph, CUgraphExec, CUgraphNode, CUstream};
 use hal_core::Result;
-use hal_core::backend::{Command, Indirect, Work};
+use hal_core::backend::{Command, Work};
+use smallvec::SmallVec;
 
 use super::child::Child;
 use super::control::{Handle, Moment};
-use super::indirect::{SelfUpdating, Updatable};
 use super::node::{Transfer, Updater};
 use super::sites::Sites;
 use crate::driver::{Owned, Watch, call, get};
@@ -24,7 +24,6 @@ pub(super) struct Instance {
     /// against.
     watch: Watch,
     launches: u64,
-    self_updating: Option<SelfUpdating>,
     /// The sites that were last re-pointed.
     stale: Vec<u32>,
 }
@@ -51,7 +50,6 @@ pub(super) enum Node {
     Kernel { node: CUgraphNode, is_empty: bool },
     Transfer(CUgraphNode),
     Child(Box<Child>),
-    Updatable(Updatable),
     Deciders(Handle, Vec<(Moment, CUgraphNode)>),
 }
 
@@ -84,10 +82,8 @@ impl Instance {
             entries.dedup();
         }
         let tracked = parts.tracked.iter().map(|&entry| work.table[entry]);
-        let has_updatable = parts.nodes.iter().any(|node| matches!(node, Node::Updatable(_)));
         Ok(Self {
             exec,
-            self_updating: has_updatable.then(|| SelfUpdating::new(context)).transpose()?,
             watch: context.releases().watch(tracked.clone().chain(tracked)),
             _graph: graph,
             parts,
@@ -108,17 +104,6 @@ impl Instance {
             && self.parts.inline.iter().all(|&entry| self.table[entry] == work.table[entry])
     }
 
-    /// Whether `work` needs a node updated, or destroyed, that an earlier launch may be updating.
-    pub(super) fn is_too_busy_for(&self, work: &Work<'_>, sites: &Sites) -> bool {
-        let Some(self_updating) = &self.self_updating else { return false };
-        let is_moved = |&site: &u32| match sites.command(work.commands, site as usize) {
-            Command::Indirect(it) => has_moved(&it, &self.table, work),
-            _ => false,
-        };
-        let mut stale = changed(&self.table, work).flat_map(|entry| sites.users(entry));
-        (self.watch.is_released() || stale.any(is_moved)) && !self_updating.is_idle()
-    }
-
     /// Updates the nodes whose entries differ in `work`. After either error it must not be launched.
     pub(super) fn repoint(
         &mut self,
@@ -132,7 +117,8 @@ impl Instance {
         } else if self.table == work.table {
             return Ok(Ok(()));
         }
-        let changed: smallvec::SmallVec<[usize; 8]> = changed(&self.table, work).collect();
+        let changed: SmallVec<[usize; 8]> =
+            (0..self.table.len()).filter(|&entry| self.table[entry] != work.table[entry]).collect();
         self.stale.extend(changed.iter().flat_map(|&entry| sites.users(entry)));
         self.stale.sort_unstable();
         self.stale.dedup();
@@ -200,19 +186,7 @@ impl Instance {
                 }
                 Ok(())
             }
-            (Node::Updatable(nodes), Command::Indirect(it)) => {
-                let mut set = nodes.update_setter(updater(nodes.setter), it, work.table, lowering);
-                if let Some(instance) = &mut self.self_updating
-                    && has_moved(it, &self.table, work)
-                {
-                    instance.needs_upload = true;
-                    set = set.and(
-                        updater(nodes.node).set_kernel(&lowering.kernel(command, work.table)?),
-                    );
-                }
-                set.map_err(|_| Outdated::Kernel)
-            }
-            (Node::Nothing | Node::Child(_) | Node::Updatable(_), _) => Ok(()),
+            (Node::Nothing | Node::Child(_), _) => Ok(()),
         })
     }
 
@@ -220,20 +194,14 @@ impl Instance {
     ///
     /// The memory in its table stays valid until the launch has run.
     pub(super) unsafe fn launch(&mut self, stream: &Owned<CUstream>) -> Result<()> {
-        if self.self_updating.as_ref().is_some_and(|it| it.needs_upload) {
-            self.upload(stream)?;
-        }
         self.launches += 1;
         // SAFETY: the handles are live, and the caller vouches for the memory.
-        unsafe { call!(stream.context().api(), cuGraphLaunch(self.exec.raw(), stream.raw())) }?;
-        self.self_updating.iter().try_for_each(|it| it.note_enqueued(stream))
+        unsafe { call!(stream.context().api(), cuGraphLaunch(self.exec.raw(), stream.raw())) }
     }
 
-    pub(super) fn upload(&mut self, stream: &Owned<CUstream>) -> Result<()> {
+    pub(super) fn upload(&self, stream: &Owned<CUstream>) -> Result<()> {
         // SAFETY: the handles are live, and nothing runs.
-        unsafe { call!(stream.context().api(), cuGraphUpload(self.exec.raw(), stream.raw())) }?;
-        self.self_updating.iter_mut().for_each(|it| it.needs_upload = false);
-        Ok(())
+        unsafe { call!(stream.context().api(), cuGraphUpload(self.exec.raw(), stream.raw())) }
     }
 
     /// Frees what re-pointing has left over, which can wait until the GPU has its work.
@@ -244,14 +212,4 @@ impl Instance {
             }
         }
     }
-}
-
-/// The entries in which `work` differs from `table`.
-fn changed(table: &[u64], work: &Work<'_>) -> impl Iterator<Item = usize> {
-    (0..table.len()).filter(|&entry| table[entry] != work.table[entry])
-}
-
-/// Whether `work` gives the kernel of `indirect` other arguments than `table` does.
-fn has_moved(indirect: &Indirect<'_>, table: &[u64], work: &Work<'_>) -> bool {
-    indirect.operands().iter().any(|it| table[it.entry()] != work.table[it.entry()])
 }

@@ -10,7 +10,6 @@
 //! |---|---|---|
 //! | dispatch | a kernel, disabled while its grid is empty | new parameters |
 //! | fill or copy | the driver's own kind; over a slot, a kernel of ours | new parameters |
-//! | indirect dispatch | a kernel whose grid another sets (`indirect`) | new parameters, while idle |
 //! | loop or branch | a conditional node, and kernels that decide it (`control`) | new parameters |
 //! | native operation | a child graph (`child`) if it is over a slot or in a body | another capture |
 //! | | otherwise whatever it enqueues, captured *inline* (`capture`) | nothing: another instance |
@@ -21,7 +20,6 @@ mod build;
 mod capture;
 mod child;
 mod control;
-mod indirect;
 mod instance;
 mod node;
 mod sites;
@@ -30,7 +28,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cuda_driver_sys::CUstream;
 use hal_core::backend::{Command, CommandList, Native, Work};
-use hal_core::{Error, ErrorKind, Result, error, trace};
+use hal_core::{Error, ErrorKind, Result, trace};
 
 use self::instance::{Instance, Outdated};
 use self::sites::Sites;
@@ -96,18 +94,13 @@ impl Graphs {
         let sites = Sites::of(commands);
         let mut is_offer = false;
         for site in 0..sites.len() {
-            let decider = match sites.command(commands, site) {
-                Command::Loop(_) | Command::Branch(_) => builtins.decide_and_idle().map(drop),
-                Command::Indirect(_) => builtins.set_grid().map(drop),
-                command => {
-                    if bound_transfer_len(&command).is_some() {
-                        builtins.copy_and_fill()?;
-                    }
-                    continue;
-                }
-            };
-            decider?;
-            is_offer = true;
+            let command = sites.command(commands, site);
+            if matches!(command, Command::Loop(_) | Command::Branch(_)) {
+                builtins.decide_and_idle()?;
+                is_offer = true;
+            } else if bound_transfer_len(&command).is_some() {
+                builtins.copy_and_fill()?;
+            }
         }
         Ok(Self { sites, is_offer, state: Mutex::default() })
     }
@@ -196,10 +189,6 @@ impl Graphs {
             drop(evicted); // If it is still running, the driver frees it afterwards.
             return Ok(None);
         };
-        if instance.is_too_busy_for(work, &self.sites) {
-            state.instances.push((queue, instance));
-            return Err(error!(Unsupported, "its indirect dispatches may still be running"));
-        }
         drop(state);
         match instance.repoint(work, &self.sites, lowering)? {
             Ok(()) => return Ok(Some(instance)),

@@ -47,7 +47,7 @@ impl<'a> Place<'a> {
     }
 
     /// The place in the same graph that follows nothing.
-    pub(super) fn first(self) -> Self {
+    fn first(self) -> Self {
         Self { after: &[], ..self }
     }
 

@@ -149,24 +149,6 @@ fn a_branch_with_two_bodies_runs_everywhere() {
 }
 
 #[test]
-fn indirect_dispatch_on_the_device_is_refused_before_cuda_12_4() {
-    let feature = |_: &Device| {
-        let device = open("cuda://1?indirect=device", &[])?;
-        let mut rec = device.record_reusable();
-        let counts = rec.scratch(12);
-        // SAFETY: the fake runs nothing.
-        unsafe { rec.dispatch_indirect(&step(&device)?, counts, args![counts, 0u32]) }?;
-        device.queue(0).submit(&rec.finish()?).send()?.wait()
-    };
-    let yes = Calls("cuGraphUpload");
-    check(
-        "cuda",
-        feature,
-        [Refused(ErrorKind::Unsupported, "indirect=device"), yes, yes, yes, yes],
-    );
-}
-
-#[test]
 fn tensor_maps_are_refused_before_hopper() {
     let feature = |device: &Device| {
         TensorMap::new(device, TensorLayout::new(ElementType::F32, &[8, 8], &[4, 4])).map(drop)

@@ -318,11 +318,6 @@ entries! { |fake|
             fake.nodes[to].push(from);
         }
     }
-    InContext cuGraphKernelNodeGetAttribute[
-        node: CUgraphNode, _: CUkernelNodeAttrID, _: *mut CUkernelNodeAttrValue
-    ] {
-        fake.node(node as _);
-    }
     InContext cuGraphKernelNodeSetAttribute[
         node: CUgraphNode, _: CUkernelNodeAttrID, _: *const CUkernelNodeAttrValue
     ] {

@@ -7,9 +7,7 @@ use hal_core::{
     QueueOptions, Recorder, Result, args,
 };
 
-use super::support::{
-    assert_error, basic, fixture, open_with, poisoned, random, stepped, tests, words,
-};
+use super::support::{assert_error, basic, fixture, poisoned, random, stepped, tests, words};
 
 tests! {
     AnyGpu: a_native_operation_over_new_buffers_is_swapped_in,
@@ -18,7 +16,6 @@ tests! {
     AnyGpu: loops_hold_native_operations_on_the_gpu_or_through_the_host,
     AnyGpu: loops_stay_on_the_gpu_with_a_priority_and_on_a_partition,
     AnyGpu: bodies_with_no_work_replay_without_a_fault,
-    AnyGpu: indirect_counts_stay_on_the_gpu_and_are_still_checked,
     Hopper: early_kernels_keep_their_order_across_barriers_and_empty_grids,
     Hopper: a_tensor_map_follows_its_slot,
     Hopper: wrong_tensor_maps_are_refused,
@@ -222,42 +219,6 @@ fn bodies_with_no_work_replay_without_a_fault(device: &Device) -> Result<()> {
     for (_, buffer) in buffers {
         assert_eq!(buffer.download::<u32>()?, stepped(&words(1, 32), [1; 4]));
     }
-    Ok(())
-}
-
-fn indirect_counts_stay_on_the_gpu_and_are_still_checked(_: &Device) -> Result<()> {
-    let device = open_with("indirect=device")?;
-    let step = basic(&device, "step")?;
-    let (running, counts) = (device.upload(&[1u32])?, device.allocate(12)?);
-    let mut rec = device.record_reusable();
-    let data = rec.slot(256);
-    // SAFETY: no grid that the GPU takes has more than one thread for each word.
-    unsafe {
-        rec.dispatch_indirect(&step, &counts, args![data, 1u32])?;
-        rec.repeat_while(&running, 2, |it| {
-            it.dispatch_indirect(&step, &counts, args![data, 2u32])
-        })?;
-    }
-    let commands = rec.finish()?;
-
-    let mut buffers = Vec::new();
-    for (seed, grid) in (0..).zip([[2u32, 1, 1], [0, 1, 1], [1, 65536, 1], [1, 1, 1]]) {
-        let mut expected = words(seed, 64);
-        let buffer = device.upload(&expected)?;
-        counts.upload(&grid)?;
-        let outcome = device.queue(0).submit(&commands).bind([&buffer]).send()?.wait();
-        if grid[1] > 1 {
-            assert_error(outcome.err(), OutOfRange, &["step", "y = 65536"]);
-        } else {
-            outcome?;
-            let run = &mut expected[..32 * grid[0] as usize];
-            run.copy_from_slice(&stepped(run, [1, 2, 2]));
-        }
-        assert_eq!(buffer.download::<u32>()?, expected, "{grid:?}");
-        buffers.push(buffer);
-    }
-    let CommandStats { builds, host_steps, .. } = commands.stats();
-    assert!(!has_graphs() || [builds, host_steps] == [1, 0], "{builds} builds, {host_steps} steps");
     Ok(())
 }
 

@@ -25,8 +25,8 @@ pub use place::DlpackPlace;
 pub use uri::Uri;
 
 pub use crate::ir::{
-    Argument, Branch, Command, CommandList, Descriptor, Dispatch, Extent, Indirect, Launch, Loop,
-    Native, Region,
+    Argument, Branch, Command, CommandList, Descriptor, Dispatch, Extent, Launch, Loop, Native,
+    Region,
 };
 pub use crate::memory::retry_after_trim;
 pub use crate::record::{Counters, descriptor_arg, record_native};
@@ -156,7 +156,7 @@ pub unsafe trait Device: Any + Send + Sync {
     /// Checks a finished command list, and returns whatever should be kept beside it as
     /// [`Work::prepared`]. This is where to refuse a [`Native`] operation of another backend.
     ///
-    /// A list with [loops](Command::Loop), branches or indirect dispatches may be refused as
+    /// A list with [loops](Command::Loop) or branches may be refused as
     /// [`Unsupported`](crate::ErrorKind::Unsupported): here for good, or for one submission by a
     /// [`Stream`] that has started none of it. hal-core then runs those through the host.
     fn prepare(&self, commands: &CommandList) -> Result<Box<dyn Any + Send + Sync>>;

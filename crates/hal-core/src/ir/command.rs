@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 
-use super::{CommandList, DispatchOp, Grid, Indirect, NativeOp, Op, Patch, Region, Stored};
+use super::{CommandList, DispatchOp, Grid, NativeOp, Op, Patch, Region, Stored};
 use crate::backend::Kernel;
 
 impl CommandList {
@@ -40,9 +40,8 @@ impl CommandList {
                 then: &self.bodies[then as usize],
                 otherwise: &self.bodies[then as usize + 1],
             }),
-            Op::Dispatch(op) => Command::Indirect(self.indirect(index, op)),
-            Op::Collective { .. } => {
-                unreachable!("a pass lowers these before a backend gets the list")
+            Op::Collective { .. } | Op::Dispatch(DispatchOp { grid: Grid::Indirect, .. }) => {
+                unreachable!("the passes lower these before a backend gets the list")
             }
         }
     }
@@ -99,8 +98,6 @@ pub enum Command<'a> {
     Loop(Loop<'a>),
     /// Runs one of two bodies. Only for those backends too.
     Branch(Branch<'a>),
-    /// Runs a kernel. Only for backends with [`indirect_dispatch`](crate::Features::indirect_dispatch).
-    Indirect(Indirect<'a>),
 }
 
 /// Runs `body` while `condition` is not zero, at most [`max_turns`](Self::max_turns) times.

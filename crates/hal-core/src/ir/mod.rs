@@ -17,7 +17,6 @@ mod command;
 pub(crate) mod dependencies;
 pub(crate) mod graphviz;
 mod hazards;
-mod indirect;
 mod patch;
 mod region;
 
@@ -29,7 +28,6 @@ use std::sync::Arc;
 pub(crate) use self::builder::Builder;
 pub use self::command::{Argument, Branch, Command, Dispatch, Launch, Loop, Native};
 pub use self::dependencies::Order;
-pub use self::indirect::Indirect;
 pub use self::patch::Descriptor;
 pub(crate) use self::patch::{Patch, Patched, VariableGrid, specialize};
 pub(crate) use self::region::{Access, REPORTS, Word};
@@ -251,7 +249,7 @@ pub(crate) struct DispatchOp {
 pub(crate) enum Grid {
     /// An axis that a [`Patch`] sets is 1 until then.
     Direct([u32; 3]),
-    /// The command's first region holds the counts, and its second is for [refusing](Indirect) them.
+    /// The command's first region holds the counts. No backend sees that.
     Indirect,
 }
 

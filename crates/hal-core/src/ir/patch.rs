@@ -183,7 +183,7 @@ impl VariableGrid {
 }
 
 impl Configured {
-    pub(super) fn check_named_grid(&self, grid: [u32; 3]) -> Result<()> {
+    fn check_named_grid(&self, grid: [u32; 3]) -> Result<()> {
         let name = &self.info.name;
         self.check_grid(grid).map_err(|error| error.context(format_args!("kernel {name:?}")))
     }

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::backend::Work;
 use crate::ir::Word;
 use crate::memory::{Scratch, claim_all};
-use crate::record::{Assignment, Offer, REFUSAL, REPORT, Segment, Source, Step, Values};
+use crate::record::{Assignment, Offer, REPORT, Segment, Source, Step, Values};
 use crate::schedule::{Action, Admission, HEAVY, Issued, Need, Turn};
 use crate::trace::Zones;
 use crate::{Buffer, CommandBuffer, ErrorKind, MemoryKind, Result, Timepoint};
@@ -85,9 +85,6 @@ impl Execute {
             if recorded.zones.is_some() && self.purpose == Purpose::Run {
                 Zones::clear(&mut reports.map()?);
                 self.issued = Some(Instant::now());
-            }
-            if recorded.may_report_refusal {
-                reports.map::<u8>()?[REFUSAL.range()].fill(0);
             }
             self.reports = Some(reports);
         }
@@ -299,9 +296,6 @@ impl Action for Execute {
         let recorded = &*self.commands.0;
         let begun = &recorded.channels[..self.channels_begun];
         begun.iter().map(|channel| channel.backend.end()).fold(outcome, Result::and)?;
-        if let Some(reports) = self.reports.as_ref().filter(|_| recorded.may_report_refusal) {
-            recorded.list.check_refusal(&reports.map()?[REFUSAL.range()])?;
-        }
         if let (Some(zones), Some(issued), Some(reports)) =
             (&recorded.zones, self.issued, &self.reports)
         {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use super::steps::{self, REFUSAL, Steps};
+use super::steps::{self, REPORT, Steps};
 use super::table::{Source, Table};
 use super::{Assignment, CommandStats, Counters, Recorder, Values};
 use crate::ir::graphviz::Graphviz;
@@ -57,8 +57,6 @@ pub(crate) struct Recorded {
     pub(crate) scratch: KeptScratch,
     /// The bytes of pinned memory that each submission needs for its reports.
     pub(crate) reports_len: usize,
-    /// Whether the device may find wrong counts by itself, and say so there.
-    pub(crate) may_report_refusal: bool,
     pub(crate) zones: Option<Zones>,
     pub(crate) counters: Counters,
     /// These two include the bodies.
@@ -81,15 +79,14 @@ impl CommandBuffer {
         ir::dependencies::link(&mut list, order);
         let list = Arc::new(list);
 
-        let (zones, timed) = Zones::instrument(&list, REFUSAL.range().end).unzip();
+        let (zones, timed) = Zones::instrument(&list, REPORT.len).unzip();
         let steps = steps::cut(&device, &timed.map_or_else(|| list.clone(), Arc::new))?;
         let reports_len = match &zones {
             Some(zones) => zones.reports_len(),
-            None if steps.len() > 1 => REFUSAL.range().end,
+            None if steps.len() > 1 => REPORT.len,
             None => 0,
         };
         let recorded = Recorded {
-            may_report_refusal: steps.len() > 1 && device.info().features.indirect_dispatch,
             steps,
             variable_grids: table.variable_grids(&list)?,
             standing: list.is_reusable().then(|| standing(&table)),

@@ -15,7 +15,6 @@ use crate::{Buffer, Result, ensure, error};
 enum Substitute<'a> {
     /// No command names bytes of the entry.
     Unused,
-    Reports,
     Own(Buffer),
     Given(Operand<'a>),
     /// The scratch memory for children, from this byte on.
@@ -120,7 +119,7 @@ impl Recorder {
                 Source::Updates => {
                     return Ok(child.updates.clone().map_or(Substitute::Unused, Substitute::Own));
                 }
-                Source::Reports => return Ok(Substitute::Reports),
+                Source::Reports => return Ok(Substitute::Unused),
                 Source::Allocation(it) => return Ok(Substitute::Own(Buffer::new(it.clone()))),
                 Source::OwnScratch => return Ok(Substitute::Scratch(0)),
                 Source::ChildScratch => {
@@ -167,7 +166,6 @@ impl Recorder {
         let table = &mut self.table;
         match *substitute {
             Substitute::Unused => Region::update(0, 0),
-            Substitute::Reports => Region::report(0, 0),
             Substitute::Own(ref buffer) => table.adopt(&buffer.write(), entry),
             Substitute::Given(operand) => table.adopt(&operand, entry),
             Substitute::Scratch(start) => {

@@ -1,7 +1,7 @@
 //! Recording dispatches, with their arguments checked against the kernel's parameters.
 
 use super::arg::{ArgKind, Field};
-use super::steps::{REFUSAL, REPORT};
+use super::steps::REPORT;
 use super::{Arg, AsGrid, Count, Operand, Recorder, Struct};
 use crate::ir::{Access, Grid, Patched, Region};
 use crate::{Kernel, Param, Result, ensure, error};
@@ -88,10 +88,6 @@ impl Recorder {
     /// The counts pass through the host, which does not hold up the submitter but leaves the queue
     /// idle for a moment. Counts that `dispatch` would refuse fail the submission at that point.
     ///
-    /// With [`indirect_dispatch`](crate::Features::indirect_dispatch) the device may take them by
-    /// itself. It then skips a dispatch whose counts are refused, and the submission fails once its
-    /// other commands have run.
-    ///
     /// ```
     /// # fn main() -> hal_core::Result<()> {
     /// # let device = cpu_hal::open("cpu")?;
@@ -132,8 +128,6 @@ impl Recorder {
             rec.check_dispatch(kernel, None, args)?;
 
             rec.list.operand(Region { len: wanted, ..rec.table.region(&counts, 4) });
-            // Declared as read, so that sharing it orders nothing.
-            rec.list.operand(Region { access: Access::Read, ..REFUSAL });
             rec.push_dispatch(kernel, Grid::Indirect, args);
             Ok(())
         })

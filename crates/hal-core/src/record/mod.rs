@@ -20,7 +20,7 @@ pub(crate) use command_buffer::Recorded;
 pub use operand::{Operand, Slot};
 pub use recorder::{Recorder, record_native};
 pub use stats::{CommandStats, Counters};
-pub(crate) use steps::{Offer, REFUSAL, REPORT, Segment, Step};
+pub(crate) use steps::{Offer, REPORT, Segment, Step};
 pub(crate) use table::Source;
 pub use variable::{AsGrid, Count, Variable};
 pub(crate) use variable::{Assignment, Values};

@@ -3,7 +3,7 @@
 //! The result is a small program of [`Step`]s, and it is what indirect dispatches, loops and branches
 //! *mean*. The commands before one of those end by copying its counts or its condition to the host,
 //! which reads that *report* and decides what to issue next. So counts are validated like any others,
-//! and a backend need know of none of this. One that can do better is offered the chance.
+//! and a backend need know of none of this. One that decides loops and branches is offered them.
 //!
 //! ```text
 //!    a; while c { b }; d               a; if c { b } else { e }; d
@@ -23,14 +23,11 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::ir::{self, Builder, CommandList, DispatchOp, Grid, Launch, Op, Region};
+use crate::ir::{self, Builder, CommandList, DispatchOp, Grid, Op, Region};
 use crate::{Device, ErrorKind, Features, Result};
 
 /// Where counts or a condition are copied to. Each report is read before the next is written.
 pub(crate) const REPORT: Region = Region::report(0, size_of::<[u32; 3]>());
-
-/// Where a device that takes counts by itself [reports](ir::Indirect::refusal) wrong ones.
-pub(crate) const REFUSAL: Region = Region::report(16, 24);
 
 /// Targets of jumps are indices of steps.
 pub(crate) enum Step {
@@ -78,21 +75,16 @@ pub(super) fn cut(device: &Device, list: &Arc<CommandList>) -> Result<Steps> {
     Ok(cutter.steps)
 }
 
-/// What the device is to decide by itself. The host does the rest.
-#[derive(Clone, Copy)]
-struct Decider {
-    takes_bodies: bool,
-    takes_counts: bool,
+/// Who decides loops and branches, where either could.
+#[derive(Clone, Copy, PartialEq)]
+enum Decider {
+    Host,
+    Device,
 }
 
 impl Decider {
-    const HOST: Self = Self { takes_bodies: false, takes_counts: false };
-
     fn of(features: Features) -> Self {
-        Self {
-            takes_bodies: features.variables && features.control_flow,
-            takes_counts: features.variables && features.indirect_dispatch,
-        }
+        if features.variables && features.control_flow { Self::Device } else { Self::Host }
     }
 }
 
@@ -165,7 +157,7 @@ impl Cutter<'_> {
             return Ok(());
         }
         let mut segment = self.unprepared(&stretch);
-        if !(0..segment.list.len()).any(|index| needs_host(&segment.list, index, Decider::HOST)) {
+        if !(0..segment.list.len()).any(|index| needs_host(&segment.list, index, Decider::Host)) {
             if self.device.info().features.variables || !segment.list.has_patches() {
                 segment.prepare(self.device)?;
             }
@@ -182,15 +174,15 @@ impl Cutter<'_> {
     fn offer_each(&mut self, stretch: Stretch<'_>) -> Result<()> {
         let Stretch { list, ref range, .. } = stretch;
         let mut start = range.start;
-        for index in range.clone().filter(|&index| needs_host(list, index, Decider::HOST)) {
+        for index in range.clone().filter(|&index| needs_host(list, index, Decider::Host)) {
             let alone = Stretch { list, range: index..index + 1, report: None };
             if let Some(segment) = self.accepted(self.unprepared(&alone))? {
-                self.cut(Stretch { list, range: start..index, report: None }, Decider::HOST)?;
+                self.cut(Stretch { list, range: start..index, report: None }, Decider::Host)?;
                 self.offer(segment, alone)?;
                 start = index + 1;
             }
         }
-        self.cut(Stretch { range: start..range.end, ..stretch }, Decider::HOST)
+        self.cut(Stretch { range: start..range.end, ..stretch }, Decider::Host)
     }
 
     /// `segment` prepared, unless the backend refuses it.
@@ -204,7 +196,7 @@ impl Cutter<'_> {
     /// Adds the offer of `segment`, and then the steps that do the same `stretch` through the host.
     fn offer(&mut self, segment: Segment, stretch: Stretch<'_>) -> Result<()> {
         let offer = self.reserve();
-        self.cut(stretch, Decider::HOST)?;
+        self.cut(stretch, Decider::Host)?;
         self.steps[offer] = Step::Offer(Offer { segment, end: self.steps.len() });
         Ok(())
     }
@@ -240,13 +232,9 @@ fn needs_host(list: &CommandList, index: usize, decider: Decider) -> bool {
         })
     };
     match list.op(index) {
-        Op::Dispatch(DispatchOp { grid: Grid::Indirect, kernel, .. }) => {
-            // These have rules for their grids that the device does not check.
-            let Launch { cluster_size, cooperative, .. } = list.kernel(kernel).launch;
-            !decider.takes_counts || cluster_size.is_some() || cooperative
-        }
+        Op::Dispatch(DispatchOp { grid: Grid::Indirect, .. }) => true,
         Op::Loop { .. } | Op::Branch { .. } => {
-            !decider.takes_bodies || list.bodies(index).iter().any(stops_device)
+            decider == Decider::Host || list.bodies(index).iter().any(stops_device)
         }
         _ => false,
     }

@@ -242,21 +242,6 @@ impl Run {
                 Command::Dispatch(dispatch) => {
                     self.dispatch(&dispatch.resolve(&self.table, &mut Vec::new()).unwrap());
                 }
-                Command::Indirect(it) => {
-                    let mut storage = Vec::new();
-                    let mut dispatch = it.dispatch.resolve(&self.table, &mut storage).unwrap();
-                    dispatch.grid = start(it.counts).cast::<[u32; 3]>().read();
-                    if dispatch.grid.contains(&0) {
-                        return;
-                    }
-                    if dispatch.grid.iter().all(|&count| count <= MAX_COUNT) {
-                        self.dispatch(&dispatch);
-                    } else {
-                        let [x, y, z] = dispatch.grid;
-                        start(it.refusal).cast::<[u32; 4]>().write([x, y, z, 1]);
-                        start(it.refusal).cast::<u64>().add(2).write(it.tag);
-                    }
-                }
                 Command::Loop(it) => (0..it.max_turns(&self.table))
                     .take_while(|_| is_set(it.condition))
                     .for_each(|_| self.list(it.body)),

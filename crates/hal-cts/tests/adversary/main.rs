@@ -4,16 +4,15 @@ mod backend;
 
 use std::thread;
 
-use hal_core::{ErrorKind, Features, Result, args};
+use hal_core::{Features, Result};
 
 use self::backend::Defect;
 
-/// Those with which every command reaches the backend as it was recorded.
+/// Those with which variables, loops and branches reach the backend as they were recorded.
 fn all_features() -> Features {
     let mut features = Features::default();
     features.variables = true;
     features.control_flow = true;
-    features.indirect_dispatch = true;
     features
 }
 
@@ -62,31 +61,4 @@ fn ignoring_aliased_slots_is_caught() {
 #[test]
 fn a_skipped_wait_between_queues_is_caught() {
     assert_caught(Defect::SkipsWaits);
-}
-
-#[test]
-fn counts_that_the_device_refuses_fail_the_submission() -> Result<()> {
-    let device = backend::open(Defect::None, all_features());
-    let kernels = device.load(&[])?;
-    let counts = device.upload(&[1u32, 1, 1, 65, 1])?;
-    let (a, b) = (device.allocate(4)?, device.allocate(4)?);
-    let mut rec = device.record();
-    for (name, offset) in [("mix", 0), ("delay", 8), ("mix", 0)] {
-        let kernel = kernels.kernel(name)?.with_workgroup_size(1)?;
-        // SAFETY: each touches at most one word of each buffer.
-        unsafe {
-            rec.dispatch_indirect(&kernel, &counts.slice(offset..)?, args![a, b, 1u32, 1u32])
-        }?;
-    }
-    let child = rec.finish()?;
-    let mut rec = device.record();
-    rec.run(&child)?;
-    let commands = rec.finish()?;
-    let error = device.queue(0).submit(&commands).send()?.wait().unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::OutOfRange);
-    assert!(error.to_string().contains("kernel \"delay\": grid y = 65"), "{error}");
-    counts.upload(&[1u32; 5])?;
-    device.queue(0).submit(&commands).send()?.wait()?;
-    assert_eq!(commands.stats().host_steps, 0);
-    Ok(())
 }
