@@ -152,6 +152,21 @@ fn idle_memory_is_released_unasked_when_little_else_is_free() -> Result<()> {
 }
 
 #[test]
+fn pinned_blocks_of_changing_sizes_are_released_only_past_256_mib() -> Result<()> {
+    let (device, spy) = Spy::open("");
+    let use_once = |mebibytes| device.allocate_in(MemoryKind::Pinned, mebibytes * MIB).map(drop);
+    [10, 12, 14, 16, 18, 20].into_iter().try_for_each(use_once)?;
+    thread::sleep(Duration::from_millis(200)); // Several turns of a sweeper, if one has started.
+    assert_eq!(spy.live_blocks() as u64, spy.allocated.load(SeqCst));
+
+    [30, 40, 50, 70].into_iter().try_for_each(use_once)?;
+    let pooled = || device.memory_stats(MemoryKind::Pinned).pooled;
+    eventually(|| pooled() <= 256 * MIB);
+    assert!(pooled() > 200 * MIB, "only the excess goes, but {} bytes are left", pooled());
+    Ok(())
+}
+
+#[test]
 fn copies_in_opposite_directions_between_two_devices_do_not_wait_for_each_other() -> Result<()> {
     let open = || cpu_hal::open("cpu?after_conflicts=on&threads=1")?.allocate(4);
     let [x, y] = [open()?, open()?];

@@ -17,7 +17,8 @@
 //! 5. for an alloca, another try once a dealloca of its queue has run;
 //! 6. a new block.
 //!
-//! Idle blocks also go when memory [runs out](room), and [with age](sweeper).
+//! Idle blocks also go when memory [runs out](room), and [with age](sweeper). Pinned and managed ones
+//! skip step 4, and are left to the sweeper.
 
 mod charge;
 mod room;
@@ -38,6 +39,8 @@ use crate::{Device, Error, ErrorKind, Result, Timepoint, ensure, error, slow, tr
 
 /// The bound is never lower, and this much may stay idle for ever.
 const ALWAYS_KEPT: usize = 16 << 20;
+/// This much may stay idle, even past the bound, where releasing it would stall every thread.
+const KEPT_IF_SLOW: usize = 256 << 20;
 /// From this size on, a block that replaces a slightly smaller one gets room to grow.
 const LARGE: usize = 1 << 20;
 
@@ -187,9 +190,13 @@ impl Pool {
 
     fn shelve(self: &Arc<Self>, mut state: MutexGuard<'_, State>, block: Block) {
         state.shelf.put_idle(block);
-        if state.shelf.bytes > ALWAYS_KEPT && (!self.is_slow || state.is_past_bound()) {
+        if state.shelf.bytes > ALWAYS_KEPT && (!self.is_slow || self.is_overfull(&state)) {
             self.start_sweeper(state);
         }
+    }
+
+    fn is_overfull(&self, state: &State) -> bool {
+        state.is_past_bound() && (!self.is_slow || state.shelf.bytes > KEPT_IF_SLOW)
     }
 
     /// Releases every idle block.

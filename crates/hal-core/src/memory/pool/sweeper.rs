@@ -40,7 +40,7 @@ impl Pool {
         self.release_while(|state, age| {
             let pooled = state.shelf.bytes;
             let is_due = age >= FORGOTTEN || age >= STALE && pooled as u64 > free / 4;
-            state.is_past_bound() || ages && is_due && pooled > ALWAYS_KEPT
+            self.is_overfull(state) || ages && is_due && pooled > ALWAYS_KEPT
         });
         self.trim_backend();
 
