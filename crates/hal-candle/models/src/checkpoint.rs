@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result};
-use hf_hub::api::sync::ApiBuilder;
+use hf_hub::{HFClientSync, split_id};
 use tokenizers::Tokenizer;
 
 /// A model's configuration, weights and tokenizer.
@@ -24,10 +24,11 @@ impl Checkpoint {
         let [config, tokenizer, weights] = if Path::new(model).is_dir() {
             ["config.json", "tokenizer.json", ""].map(|name| Path::new(model).join(name))
         } else {
-            let repository = ApiBuilder::from_env().build()?.model(model.into());
-            let get = |name| {
+            let (owner, name) = split_id(model);
+            let repository = HFClientSync::new()?.model(owner, name);
+            let get = |name: &str| {
                 let advice = || format!("cannot download {name} of {model:?}: try --synthetic");
-                repository.get(name).with_context(advice)
+                repository.download_file().filename(name).send().with_context(advice)
             };
             [get("config.json")?, get("tokenizer.json")?, get("model.safetensors")?]
         };
