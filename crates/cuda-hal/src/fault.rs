@@ -127,9 +127,7 @@ impl Counters {
     /// The markers for `command`, if it runs code of the user's.
     pub(crate) fn markers(&self, command: &Command<'_>) -> Option<Markers> {
         let name = match command {
-            Command::Dispatch(dispatch) => {
-                format!("kernel {:?}", dispatch.name)
-            }
+            Command::Dispatch(dispatch) => format!("kernel {:?}", dispatch.name),
             Command::Native(native) => format!("operation {:?}", native.name),
             _ => return None,
         };

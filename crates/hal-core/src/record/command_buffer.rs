@@ -44,7 +44,7 @@ pub struct CommandBuffer(pub(crate) Arc<Slow<Recorded>>);
 pub(crate) struct Recorded {
     pub(crate) steps: Steps,
     /// The commands with their edges, but with no timestamps and in one piece.
-    pub(crate) list: Arc<CommandList>,
+    pub(super) list: Arc<CommandList>,
     /// The commands as they were recorded, if they have collectives. A parent gathers those anew.
     unlowered: Option<Box<CommandList>>,
     pub(crate) table: Table,

@@ -17,9 +17,8 @@ impl Recorder {
     ///
     /// With [`control_flow`](crate::Features::control_flow) the device decides each turn by itself.
     /// Otherwise the condition passes through the host, with the same results; so it does if the
-    /// body holds another loop or a branch, a collective, an indirect dispatch that passes through
-    /// the host, or a native operation that the device cannot repeat.
-    /// [`stats`](crate::CommandBuffer::stats) tells which.
+    /// body holds another loop or a branch, a collective, an indirect dispatch, or a native
+    /// operation that the device cannot repeat. [`stats`](crate::CommandBuffer::stats) tells which.
     ///
     /// To watch a loop or to cancel it, see [`Buffer::atomics`](crate::Buffer::atomics).
     ///

@@ -222,22 +222,24 @@ impl Cutter<'_> {
 }
 
 fn needs_host(list: &CommandList, index: usize, decider: Decider) -> bool {
-    // A collective's library may need the host while it runs, which a device's loop cannot give it.
-    // And a body within a body is not offered: one faults a GPU that another process is using too.
-    let stops_device = |body: &CommandList| {
-        (0..body.len()).any(|index| {
-            matches!(body.op(index), Op::Native { is_collective: true, .. })
-                || !body.bodies(index).is_empty()
-                || needs_host(body, index, decider)
-        })
-    };
     match list.op(index) {
         Op::Dispatch(DispatchOp { grid: Grid::Indirect, .. }) => true,
         Op::Loop { .. } | Op::Branch { .. } => {
-            decider == Decider::Host || list.bodies(index).iter().any(stops_device)
+            decider == Decider::Host || list.bodies(index).iter().any(body_needs_host)
         }
         _ => false,
     }
+}
+
+fn body_needs_host(body: &CommandList) -> bool {
+    (0..body.len()).any(|index| match body.op(index) {
+        Op::Dispatch(DispatchOp { grid: Grid::Indirect, .. }) => true,
+        // A collective's library may need the host while it runs.
+        Op::Native { is_collective, .. } => is_collective,
+        // A body within a body faults a GPU that another process is using too.
+        Op::Loop { .. } | Op::Branch { .. } => true,
+        _ => false,
+    })
 }
 
 impl<'a> Stretch<'a> {
