@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use hal_core::{Error, Result, ensure, error};
 use serde::Deserialize;
 
-use crate::format::{self, Listing};
+use crate::format::{self, Listing, Part};
 use crate::source::{Access, Source};
 use crate::tensor::name_tensor;
 
@@ -27,7 +27,7 @@ pub(crate) fn list(path: &Path, access: Access) -> Result<Listing> {
     }
     match Shard::parse(path) {
         // As in llama.cpp. A shard of safetensors stands for itself, as it does in Python.
-        Some(shard) if shard.number == 1 && shard.extension == "gguf" => {
+        Some(shard) if shard.number == 1 && has_extension(path, &["gguf"]) => {
             list_shards(&shard, access)
         }
         _ if has_extension(path, &["json"]) && !holds_weights(path) => {
@@ -38,7 +38,23 @@ pub(crate) fn list(path: &Path, access: Access) -> Result<Listing> {
 }
 
 fn list_file(path: &Path, access: Access) -> Result<Listing> {
-    Source::open(path, access).and_then(|source| format::list(&source)).map_err(name_file(path))
+    let list = || {
+        let listing = format::list(&Source::open(path, access)?)?;
+        listing.part.map_or(Ok(()), |part| check_name(path, part))?;
+        Ok(listing)
+    };
+    list().map_err(name_file(path))
+}
+
+/// The other parts are found by name alone, so a renamed one would pass for the whole model.
+fn check_name(path: &Path, Part { number, count }: Part) -> Result<()> {
+    let named = Shard::parse(path).is_some_and(|it| (it.number, it.count) == (number, count));
+    ensure!(
+        named && has_extension(path, &["gguf"]),
+        InvalidArgument,
+        "it is part {number} of {count}, so its name must end in -{number:05}-of-{count:05}.gguf"
+    );
+    Ok(())
 }
 
 /// The name of the one checkpoint in `folder`: its index, its only file or its first shard.
@@ -133,7 +149,7 @@ fn join(shards: impl Iterator<Item = Result<Listing>>) -> Result<Listing> {
         }
     }
     let format = format.ok_or_else(|| error!(InvalidArgument, "it names no tensors"))?;
-    Ok(Listing { format, tensors: tensors.into_values().collect() })
+    Ok(Listing { format, tensors: tensors.into_values().collect(), part: None })
 }
 
 /// A file that is named like `model-00002-of-00004.safetensors`.

@@ -65,7 +65,7 @@ impl Weights {
         Ok(Self::new(Some(path.to_owned()), checkpoint::list(path, access)?))
     }
 
-    fn new(path: Option<PathBuf>, Listing { format, mut tensors }: Listing) -> Self {
+    fn new(path: Option<PathBuf>, Listing { format, mut tensors, .. }: Listing) -> Self {
         // Only an archive may repeat a name. The first wins, as it does in IREE.
         tensors.sort_by(|a, b| a.name().cmp(b.name()));
         tensors.dedup_by(|later, first| later.name() == first.name());

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use hal_core::Result;
-use hal_weights::Weights;
+use hal_weights::{Format, Weights};
 use tempfile::TempDir;
 
 const INDEX: &str = "model.safetensors.index.json";
@@ -24,6 +24,18 @@ fn folder(files: &[&str]) -> Result<TempDir> {
 
 fn names(path: impl AsRef<Path>) -> Result<Vec<String>> {
     Ok(Weights::open(path)?.tensors().iter().map(|tensor| tensor.name().to_owned()).collect())
+}
+
+/// A GGUF file with no tensors, which says that it is one of `count` parts. `index` is from 0.
+fn gguf_part(index: u16, count: u16) -> Vec<u8> {
+    let mut file = [&b"GGUF\x03\0\0\0"[..], &0u64.to_le_bytes(), &2u64.to_le_bytes()].concat();
+    for (key, value) in [("split.no", index), ("split.count", count)] {
+        let (len, u16_type) = (key.len() as u64, 2u32);
+        let fields =
+            [&len.to_le_bytes(), key.as_bytes(), &u16_type.to_le_bytes(), &value.to_le_bytes()];
+        file.extend(fields.concat());
+    }
+    file
 }
 
 #[track_caller]
@@ -92,11 +104,38 @@ fn what_is_ambiguous_is_refused() -> Result<()> {
 fn the_first_file_of_a_split_gguf_stands_for_all() -> Result<()> {
     let folder = TempDir::new()?;
     let [first, second] = [1, 2].map(|it| folder.path().join(format!("m-0000{it}-of-00002.gguf")));
-    let no_tensors = [&b"GGUF\x03\0\0\0"[..], &[0; 16]].concat();
-    fs::write(&first, no_tensors)?;
+    fs::write(&first, gguf_part(0, 2))?;
     assert_refused(&first, &["m-00002-of-00002.gguf"]);
     fs::write(second, include_bytes!("fixtures/model.gguf"))?;
     assert_eq!(names(&first)?, ["bias", "quantized", "table"]);
+    Ok(())
+}
+
+#[test]
+fn a_renamed_part_of_a_gguf_does_not_pass_for_the_model() -> Result<()> {
+    for (index, name, wanted) in [
+        (0, "model.gguf", "-00001-of-00003.gguf"),
+        (0, "m-00001-of-00003 (1).gguf", "-00001-of-00003.gguf"),
+        (0, "m-00001-of-00003.bin", "-00001-of-00003.gguf"),
+        (0, "m-00001-of-00001.gguf", "-00001-of-00003.gguf"),
+        (1, "m-00001-of-00003.gguf", "-00002-of-00003.gguf"),
+        (2, "model.gguf", "-00003-of-00003.gguf"),
+    ] {
+        let folder = TempDir::new()?;
+        let path = folder.path().join(name);
+        fs::write(&path, gguf_part(index, 3))?;
+        assert_refused(&path, &[name, &format!("part {} of 3", index + 1), wanted]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_gguf_that_was_merged_from_parts_may_have_any_name() -> Result<()> {
+    let folder = TempDir::new()?;
+    for count in [0, 1] {
+        fs::write(folder.path().join("merged.gguf"), gguf_part(0, count))?;
+        assert_eq!(Weights::open(&folder)?.format(), Format::Gguf);
+    }
     Ok(())
 }
 
@@ -106,7 +145,7 @@ fn a_folders_shards_are_numbered_with_or_without_padding() -> Result<()> {
         let folder = TempDir::new()?;
         let shard = |number| folder.path().join(format!("m-{number:0width$}-of-10.gguf"));
         for number in 1..10 {
-            fs::write(shard(number), [&b"GGUF\x03\0\0\0"[..], &[0; 16]].concat())?;
+            fs::write(shard(number), gguf_part(number - 1, 10))?;
         }
         fs::write(shard(10), include_bytes!("fixtures/model.gguf"))?;
         assert_eq!(names(&folder)?, ["bias", "quantized", "table"]);

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use gguf_rs_lib::format::types::{GGUFTensorType, GGUFValueType};
 use hal_core::{Error, Result, ensure, error};
 
-use super::MAX_NAME_SIZE;
+use super::{Format, Listing, MAX_NAME_SIZE, Part};
 use crate::source::Source;
 use crate::tensor::{Contents, Layout, name_tensor};
 use crate::{DataType, Tensor};
@@ -22,6 +22,12 @@ const MAX_RANK: u32 = 64;
 /// Real metadata has no arrays in arrays.
 const MAX_NESTING: usize = 64;
 
+/// What the metadata says of where tensors are.
+struct Metadata {
+    alignment: u64,
+    part: Option<Part>,
+}
+
 struct Entry {
     name: String,
     layout: Layout,
@@ -29,7 +35,7 @@ struct Entry {
     offset: u64,
 }
 
-pub(super) fn list(source: &Arc<Source>) -> Result<Vec<Tensor>> {
+pub(super) fn list(source: &Arc<Source>) -> Result<Listing> {
     let mut fields = Fields { reader: BufReader::new(source.reader()), position: 0 };
     let _magic = fields.u32()?;
     match fields.u32()? {
@@ -41,7 +47,7 @@ pub(super) fn list(source: &Arc<Source>) -> Result<Vec<Tensor>> {
     }
     let tensor_count = fields.u64()?;
     let key_count = fields.u64()?;
-    let alignment = read_alignment(&mut fields, key_count)?;
+    let Metadata { alignment, part } = read_metadata(&mut fields, key_count)?;
     let entry = |index| {
         let name = fields.name().map_err(|it| it.context(format_args!("tensor {index}")))?;
         read_entry(&mut fields, name.clone()).map_err(name_tensor(&name))
@@ -69,12 +75,12 @@ pub(super) fn list(source: &Arc<Source>) -> Result<Vec<Tensor>> {
         };
         tensor().map_err(name_tensor(name))
     });
-    tensors.collect()
+    Ok(Listing { format: Format::Gguf, tensors: tensors.collect::<Result<_>>()?, part })
 }
 
-/// Reads all of the metadata, of which only the alignment bears on where tensors are.
-fn read_alignment(fields: &mut Fields<impl Read>, key_count: u64) -> Result<u64> {
+fn read_metadata(fields: &mut Fields<impl Read>, key_count: u64) -> Result<Metadata> {
     let mut alignment = DEFAULT_ALIGNMENT;
+    let mut part = Part { number: 1, count: 1 };
     for index in 0..key_count {
         let key = fields.name().map_err(|it| it.context(format_args!("metadata key {index}")))?;
         let mut read_value = || match (&*key, fields.value_type()?) {
@@ -84,11 +90,16 @@ fn read_alignment(fields: &mut Fields<impl Read>, key_count: u64) -> Result<u64>
                 Ok(())
             }
             ("general.alignment", other) => Err(error!(InvalidArgument, "a {other} is not a u32")),
+            ("split.no", GGUFValueType::U16) => {
+                fields.u16().map(|it| part.number = u32::from(it) + 1)
+            }
+            ("split.count", GGUFValueType::U16) => fields.u16().map(|it| part.count = it.into()),
             (_, value_type) => fields.skip_values(value_type, 1, 0),
         };
         read_value().map_err(|cause| cause.context(format_args!("metadata {key:?}")))?;
     }
-    Ok(alignment)
+    // A file that was merged from parts keeps the keys, with a count of 0.
+    Ok(Metadata { alignment, part: (part.count > 1).then_some(part) })
 }
 
 fn read_entry(fields: &mut Fields<impl Read>, name: String) -> Result<Entry> {
@@ -120,6 +131,11 @@ impl<R: Read> Fields<R> {
             io::ErrorKind::UnexpectedEof => truncated(),
             _ => cause.into(),
         })
+    }
+
+    fn u16(&mut self) -> Result<u16> {
+        let mut bytes = [0; _];
+        self.fill(&mut bytes).map(|()| u16::from_le_bytes(bytes))
     }
 
     fn u32(&mut self) -> Result<u32> {

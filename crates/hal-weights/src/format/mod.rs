@@ -54,6 +54,15 @@ impl fmt::Display for Format {
 pub(crate) struct Listing {
     pub(crate) format: Format,
     pub(crate) tensors: Vec<Tensor>,
+    /// Its place in a checkpoint of several files, if it says so itself. Only GGUF does.
+    pub(crate) part: Option<Part>,
+}
+
+/// One of `count` files, numbered from 1.
+#[derive(Clone, Copy)]
+pub(crate) struct Part {
+    pub(crate) number: u32,
+    pub(crate) count: u32,
 }
 
 pub(crate) fn list(source: &Arc<Source>) -> Result<Listing> {
@@ -65,10 +74,10 @@ pub(crate) fn list(source: &Arc<Source>) -> Result<Listing> {
         }
         _ => error!(InvalidArgument, "neither an .irpa nor a .safetensors nor a GGUF file"),
     })?;
-    let tensors = match format {
-        Format::Safetensors => safetensors::list(source),
+    let whole = |tensors| Listing { format, tensors, part: None };
+    match format {
+        Format::Safetensors => safetensors::list(source).map(whole),
         Format::Gguf => gguf::list(source),
-        Format::Irpa => irpa::list(source),
-    }?;
-    Ok(Listing { format, tensors })
+        Format::Irpa => irpa::list(source).map(whole),
+    }
 }
