@@ -135,9 +135,6 @@ fn call(
             None => schedule.note_state_written()?,
         }
     }
-    if interruption.is_some() {
-        schedule.end_call()?; // What it has sent is still in flight.
-    }
     ran.map_err(|cause| match cause.kind() {
         ErrorKind::InvalidArgument => function.wrong_input(inputs).unwrap_or(cause),
         _ => cause,
@@ -145,7 +142,7 @@ fn call(
     if let Some(signal) = signal {
         schedule.follow_fence(&signal)?;
     }
-    Outputs::new(stack.values.drain(..), function.outputs(), schedule.end_call()?)
+    Outputs::new(stack.values.drain(..), function.outputs(), schedule.reached()?)
 }
 
 /// Starts a call with its inputs. Returns the fence that an asynchronous function will signal.

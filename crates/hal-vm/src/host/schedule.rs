@@ -9,6 +9,7 @@
 //! from then on operations are unordered and follow only their fences and what was awaited.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::task::Poll;
 
 use hal_core::{Buffer, Device, Error, ErrorKind, Queue, Result, Submission, Timepoint, error};
@@ -35,8 +36,10 @@ pub(crate) struct Schedule {
     torn: Option<Error>,
     unordered: bool,
     pub(super) max_in_flight: Option<usize>,
-    /// The ends of the latest calls, if their number is bounded.
+    /// The ends of the latest calls that sent work, if their number is bounded.
     in_flight: VecDeque<Points>,
+    /// Whether the last call sent work. It is then in flight, however it returned.
+    has_sent: bool,
 }
 
 /// The fences of a queue operation.
@@ -74,6 +77,7 @@ impl Schedule {
             unordered: false,
             max_in_flight,
             in_flight: VecDeque::new(),
+            has_sent: false,
         }
     }
 
@@ -94,11 +98,8 @@ impl Schedule {
     pub(crate) fn begin_call(&mut self) -> Result<()> {
         self.torn.clone().map_or(Ok(()), Err)?;
         self.watch.start();
-        if self.max_in_flight.is_some_and(|most| self.in_flight.len() >= most) {
-            for point in &self.in_flight[0] {
-                self.watch.settle(point)?;
-            }
-            self.in_flight.pop_front();
+        if let Some(most) = self.max_in_flight {
+            self.wait_for_fewer_than(most)?;
         }
         let has_several_queues = self.queues.len() > 1;
         if has_several_queues && !self.unordered {
@@ -109,6 +110,17 @@ impl Schedule {
             self.frontier.retain(|point| unordered && point.query() == Poll::Pending);
         }
         self.frontier.extend(self.state.iter().cloned());
+        Ok(())
+    }
+
+    fn wait_for_fewer_than(&mut self, calls: usize) -> Result<()> {
+        if mem::take(&mut self.has_sent) {
+            self.in_flight.push_back(self.reached()?);
+        }
+        if self.in_flight.len() >= calls {
+            self.in_flight[0].iter().try_for_each(|point| self.watch.settle(point))?;
+            self.in_flight.pop_front();
+        }
         Ok(())
     }
 
@@ -133,17 +145,8 @@ impl Schedule {
         Timepoint::all(&self.state).wait()
     }
 
-    /// The moment at which the call's results are ready.
-    pub(crate) fn end_call(&mut self) -> Result<Points> {
-        let end = self.reached()?;
-        if self.max_in_flight.is_some() {
-            self.in_flight.push_back(end.clone());
-        }
-        Ok(end)
-    }
-
     /// The moment at which all that was sent or followed so far has happened.
-    pub(super) fn reached(&self) -> Result<Points> {
+    pub(crate) fn reached(&self) -> Result<Points> {
         self.merge(self.frontier.clone())
     }
 
@@ -196,6 +199,7 @@ impl Schedule {
             submission = submission.signal(semaphore, 1);
         }
         let sent = if self.unordered { submission.unordered() } else { submission }.send()?;
+        self.has_sent = true;
         if let Some(fence) = signal {
             fence.resolve(smallvec![sent.done().clone()]);
         }

@@ -1,5 +1,6 @@
 //! Timeouts, stopping, and the bound on calls in flight.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ super::tests![
     another_thread_stops_a_loop_or_a_wait,
     calls_in_flight_are_bounded,
     a_call_that_timed_out_is_still_in_flight,
+    a_call_that_failed_is_in_flight_if_it_sent_work,
 ];
 
 const ENDLESS: &[u8] = include_bytes!("../fixtures/endless.vmfb");
@@ -130,5 +132,34 @@ fn a_call_that_timed_out_is_still_in_flight(device: &Device) -> Result<()> {
     gate.signal(1)?;
     model.set_timeout(None);
     assert_eq!(call::<f32>(&mut model, "double", &x)?, [6.0; 1024]);
+    Ok(())
+}
+
+fn a_call_that_failed_is_in_flight_if_it_sent_work(device: &Device) -> Result<()> {
+    type Closure = fn(&[Value]) -> Result<Vec<Value>>;
+    let fails: Closure = |_| Err(error!(Aborted, "no"));
+    let panics: Closure = |_| panic::resume_unwind(Box::new(()));
+    let module = Module::new(include_bytes!("../fixtures/callbacks.vmfb"))?;
+    for pass in [fails, panics] {
+        let loader = module.loader(device).max_in_flight(1).function("host.pass", pass);
+        let loader = loader.function("host.divide", |_| Ok(vec![0.into(), 0.into(), 0f32.into()]));
+        // SAFETY: the fixture is our own.
+        let mut model = unsafe { loader.load() }?;
+        let gate = Semaphore::new();
+        let divide = |model: &mut Model| model.call("divide", &[7.into(), 2.into()]);
+
+        let refused = model.call("between_kernels", &[gated::<3>(device, &gate)?]);
+        assert_fails(refused, InvalidArgument, "input 0 must be 4xf32");
+        divide(&mut model)?;
+
+        let x = [gated::<4>(device, &gate)?];
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| model.call("between_kernels", &x)));
+        assert!(!matches!(outcome, Ok(Ok(_))));
+        model.set_timeout(Some(SHORT));
+        assert_fails(divide(&mut model), DeadlineExceeded, "it took over");
+        gate.signal(1)?;
+        model.set_timeout(None);
+        divide(&mut model)?;
+    }
     Ok(())
 }
