@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::hazards::{Earlier, Hazards, Join};
 use super::{Access, CommandList, Indices, Node, Op};
 
@@ -39,7 +41,7 @@ pub(crate) fn link(list: &mut CommandList, order: Order) {
     let mut start = 0;
     for (index, (&node, end)) in list.nodes.iter().zip(ends).enumerate() {
         while let Some((join, users)) = joins.next_if(|(join, _)| join.before == index as u32) {
-            linker.add_join(&join.members, users, node.group);
+            linker.add_join(join.members, users, node.group);
         }
         linker.add_command(node, &found[start..end]);
         start = end;
@@ -106,8 +108,7 @@ struct Linker {
     edges: Vec<u32>,
     /// Each command's position.
     positions: Vec<u32>,
-    /// For each join, the positions that stand for it: its own, or else those of its members.
-    joins: Vec<Vec<u32>>,
+    joins: Vec<Joined>,
     commands: usize,
     last_barrier: Option<u32>,
     last_join: Option<u32>,
@@ -115,6 +116,15 @@ struct Linker {
     ancestors: Vec<Ancestors>,
     /// The dependencies of the next node.
     next: Vec<u32>,
+}
+
+/// What it takes to follow a join.
+enum Joined {
+    /// Following the node at this position, if any.
+    Node(Option<u32>),
+    /// Following its members. They are looked at by its one user, and not before: a chain of such
+    /// joins would otherwise copy all the earlier ones' members at each link.
+    Members(Vec<Earlier>),
 }
 
 impl Linker {
@@ -148,11 +158,14 @@ impl Linker {
     }
 
     /// Gives a join a node only if that saves edges.
-    fn add_join(&mut self, members: &[Earlier], users: usize, group: Option<u32>) {
-        self.locate(members);
+    fn add_join(&mut self, members: Vec<Earlier>, users: usize, group: Option<u32>) {
+        if users < 2 {
+            return self.joins.push(Joined::Members(members));
+        }
+        self.locate(&members);
         let ancestors = self.reduce();
-        if users < 2 || self.next.len() < 2 {
-            return self.joins.push(self.next.clone());
+        if self.next.len() < 2 {
+            return self.joins.push(Joined::Node(self.next.first().copied()));
         }
         // Those that wrote what a layer reads are often those that read what it writes.
         let is_alike = |join: u32| self.edges[self.nodes[join as usize].edges.range()] == self.next;
@@ -162,17 +175,21 @@ impl Linker {
             let node = Node { op: Op::Join, regions: none, edges: none, group };
             self.push(node, ancestors);
         }
-        self.joins.push(self.last_join.into_iter().collect());
+        self.joins.push(Joined::Node(self.last_join));
     }
 
     /// Starts the next node's dependencies. The last barrier stands for all before it, and anything
     /// after it implies it.
     fn locate(&mut self, earlier: &[Earlier]) {
         self.next.clear();
-        for &earlier in earlier {
-            match (earlier as usize).checked_sub(self.commands) {
-                None => self.next.push(self.positions[earlier as usize]),
-                Some(join) => self.next.extend(&self.joins[join]),
+        let mut lists = SmallVec::from_buf([earlier]);
+        while let Some(list) = lists.pop() {
+            for &earlier in list {
+                match (earlier as usize).checked_sub(self.commands).map(|join| &self.joins[join]) {
+                    None => self.next.push(self.positions[earlier as usize]),
+                    Some(Joined::Node(position)) => self.next.extend(position),
+                    Some(Joined::Members(members)) => lists.push(members),
+                }
             }
         }
         self.next.retain(|&position| Some(position) > self.last_barrier);

@@ -146,6 +146,10 @@ impl Crowds {
     }
 
     fn add_reader(&mut self, stretch: &mut Stretch, earlier: Earlier) {
+        // A loop reads for all of its body, so one command may come any number of times in a row.
+        if stretch.readers.is_some_and(|last| self.readers[last as usize].earlier == earlier) {
+            return;
+        }
         self.readers.push(Reader { earlier, next: stretch.readers });
         stretch.readers = Some(self.readers.len() as u32 - 1);
     }
@@ -195,5 +199,19 @@ impl Crowds {
         members.dedup();
         self.joins.push(Join { members, before });
         self.first_join + self.joins.len() as u32 - 1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_that_reads_the_same_bytes_again_is_listed_once() {
+        let mut hazards = Hazards::new(2);
+        for command in [0, 0, 0, 1, 1] {
+            hazards.access(command, &Region::update(0, 8), &mut Vec::new());
+        }
+        assert_eq!(Vec::from_iter(hazards.crowds.readers.iter().map(|it| it.earlier)), [0, 1]);
     }
 }

@@ -35,15 +35,17 @@ fn assert_enough_order(program: &[Step], what: &str) {
 }
 
 /// Programs for which exact dependencies take on the order of `n * n` steps to find or to list.
-fn crowds(n: usize) -> [(&'static str, Vec<Step>); 5] {
+fn crowds(n: usize) -> [(&'static str, Vec<Step>); 6] {
     let each = |step: fn(Range<usize>) -> Step| (0..n).map(move |at| step(at..at + 1));
     let all = |step: fn(Range<usize>) -> Step| (0..n).map(move |_| step(0..n));
     let windows = (0..n).map(|at| read(at..at + n));
+    let appends = (0..n).flat_map(|at| [write(at..at + 1), read(0..at + 1)]);
     [
         ("whole reads after small writes", each(write).chain(all(read)).collect()),
         ("small writes after whole reads", all(read).chain(each(write)).collect()),
         ("the same, backwards", all(read).chain(each(write).rev()).collect()),
         ("small writes after sliding reads", windows.chain(each(write)).collect()),
+        ("a cache that grows, then is cleared", appends.chain([write(0..n)]).collect()),
         ("both sides of a barrier", each(write).chain([Step::Barrier]).chain(all(read)).collect()),
     ]
 }

@@ -14,6 +14,7 @@ tests! {
         memory_stays_flat_under_sixteen_threads,
         memory_stays_flat_over_load_run_and_drop,
         recording_takes_memory_in_proportion,
+        reads_of_a_growing_cache_take_memory_in_proportion,
         an_idle_device_uses_no_cpu,
     ],
     each_style: [],
@@ -105,9 +106,18 @@ fn memory_stays_flat_over_load_run_and_drop(cx: &Cx) -> Outcome {
     })
 }
 
+/// `allocated_for` records so many commands, and returns the bytes that this allocated.
+fn check_in_proportion(allocated_for: impl Fn(usize) -> Outcome<usize>) -> Outcome {
+    let small = allocated_for(10_000)?;
+    let large = allocated_for(100_000)?;
+    // Arrays grow by doubling, so either count may have up to twice what it needs.
+    assert!(large <= 20 * small, "10,000 commands took {small} bytes, and 100,000 took {large}");
+    Ok(())
+}
+
 fn recording_takes_memory_in_proportion(cx: &Cx) -> Outcome {
     let ids = cx.kernel("ids")?;
-    let allocated_for = |commands: usize| {
+    check_in_proportion(|commands| {
         let buffer = cx.device.upload(&[0u32; 1000])?;
         let before = Heap::now()?.allocated;
         let mut rec = cx.device.record();
@@ -122,12 +132,26 @@ fn recording_takes_memory_in_proportion(cx: &Cx) -> Outcome {
         let allocated = Heap::now()?.allocated - before;
         cx.queue(0).submit(&recorded).send()?.wait()?;
         assert_holds(&buffer, &[commands as u32 / 1000; 1000]);
-        Outcome::Ok(allocated)
-    };
-    let (small, large) = (allocated_for(10_000)?, allocated_for(100_000)?);
-    // Arrays grow by doubling, so either count may have up to twice what it needs.
-    assert!(large <= 20 * small, "10,000 commands took {small} bytes, and 100,000 took {large}");
-    Ok(())
+        Ok(allocated)
+    })
+}
+
+fn reads_of_a_growing_cache_take_memory_in_proportion(cx: &Cx) -> Outcome {
+    let mix = cx.kernel("mix")?;
+    check_in_proportion(|commands| {
+        let cache = cx.device.allocate(4 * commands)?;
+        let results = cx.device.allocate(4 * commands)?;
+        let before = Heap::now()?.allocated;
+        let mut rec = cx.device.record();
+        for end in (4..=cache.len()).step_by(4) {
+            let so_far = cache.slice(..end)?;
+            let result = results.slice(end - 4..end)?;
+            // SAFETY: it is told of one word, which both have.
+            unsafe { rec.dispatch(&mix, 1, args![so_far.read(), result, 1u32, 3u32]) }?;
+        }
+        rec.finish()?;
+        Ok(Heap::now()?.allocated - before)
+    })
 }
 
 fn an_idle_device_uses_no_cpu(cx: &Cx) -> Outcome {
