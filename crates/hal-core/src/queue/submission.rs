@@ -99,7 +99,11 @@ impl<T> Submission<T> {
     /// the two writes bytes that the other touches. A failure of that work does not spread.
     ///
     /// If all that shares a buffer is sent like this, none of it races. The device option
-    /// `after_conflicts=on` does that for every submission. It costs time for each allocation named.
+    /// `after_conflicts=on` does that for every submission.
+    ///
+    /// It costs time for each allocation named, and for each unfinished submission followed. A write
+    /// stands for all that it covers, but every read follows each of the writes to its bytes: before
+    /// queueing thousands of both, wait for [`room`](Queue::room).
     ///
     /// ```
     /// # fn main() -> hal_core::Result<()> {
