@@ -238,7 +238,7 @@ impl Editor<'_> {
             self.allocation.usage.lock().back_more(backed);
             return Err(error);
         }
-        self.pieces.retain(|piece| piece.range.start < len);
+        self.pieces.truncate(self.pieces.partition_point(|piece| piece.range.start < len));
         Ok(())
     }
 
