@@ -133,19 +133,21 @@ impl<R: Read> Fields<R> {
         })
     }
 
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.fill(&mut bytes).map(|()| bytes)
+    }
+
     fn u16(&mut self) -> Result<u16> {
-        let mut bytes = [0; _];
-        self.fill(&mut bytes).map(|()| u16::from_le_bytes(bytes))
+        self.array().map(u16::from_le_bytes)
     }
 
     fn u32(&mut self) -> Result<u32> {
-        let mut bytes = [0; _];
-        self.fill(&mut bytes).map(|()| u32::from_le_bytes(bytes))
+        self.array().map(u32::from_le_bytes)
     }
 
     fn u64(&mut self) -> Result<u64> {
-        let mut bytes = [0; _];
-        self.fill(&mut bytes).map(|()| u64::from_le_bytes(bytes))
+        self.array().map(u64::from_le_bytes)
     }
 
     fn name(&mut self) -> Result<String> {
