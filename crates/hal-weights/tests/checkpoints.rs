@@ -104,7 +104,8 @@ fn what_is_ambiguous_is_refused() -> Result<()> {
 fn the_first_file_of_a_split_gguf_stands_for_all() -> Result<()> {
     let folder = TempDir::new()?;
     let [first, second] = [1, 2].map(|it| folder.path().join(format!("m-0000{it}-of-00002.gguf")));
-    fs::write(&first, gguf_part(0, 2))?;
+    let no_tensors = [&b"GGUF\x03\0\0\0"[..], &[0; 16]].concat();
+    fs::write(&first, no_tensors)?;
     assert_refused(&first, &["m-00002-of-00002.gguf"]);
     fs::write(second, include_bytes!("fixtures/model.gguf"))?;
     assert_eq!(names(&first)?, ["bias", "quantized", "table"]);
