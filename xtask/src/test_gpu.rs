@@ -5,6 +5,7 @@
 mod job;
 mod plan;
 mod report;
+mod sanitizer;
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -26,7 +27,7 @@ pub(crate) struct Args {
     /// Leave out tests whose "BINARY DEVICE NAME" contains this.
     #[arg(long, value_name = "TEXT")]
     skip: Vec<String>,
-    /// Run under compute-sanitizer, with leak checks.
+    /// Run under compute-sanitizer, with leak checks, one process at a time.
     #[arg(long)]
     sanitize: bool,
     /// Run nothing, and write a folder whose `./run` takes these options on a machine with no Rust.
@@ -121,7 +122,8 @@ fn run_bundle(dir: &Path, args: &Args) -> Result<()> {
             }
             anyhow::Ok(())
         };
-        let processes = if phase.is_serial() { 1 } else { args.jobs };
+        // Beside other processes, the sanitizer reports errors in correct conditional nodes.
+        let processes = if phase.is_serial() || args.sanitize { 1 } else { args.jobs };
         thread::scope(|scope| {
             let workers: Vec<_> = (0..processes).map(|_| scope.spawn(work)).collect();
             workers.into_iter().try_for_each(|worker| worker.join().expect("no job panics"))

@@ -25,7 +25,7 @@ fn main() -> ExitCode {
         a_module_for_a_later_gpu_falls_back_to_the_cpu,
         launch_passes_scalars_structs_and_buffers,
         launch_takes_the_workgroup_size_from_an_iree_executable,
-        a_kernel_that_traps_is_an_error,
+        fault_in_a_kernel_is_an_error,
         two_ranks_reduce_and_gather_under_mpirun,
     ];
     let trials = tests.map(|(name, test)| {
@@ -85,7 +85,7 @@ fn launch_takes_the_workgroup_size_from_an_iree_executable(sandbox: &Sandbox) {
     assert_eq!(sandbox.read("sum.bin"), floats(&[11., 12., 13., 14., 15., 16.]));
 }
 
-fn a_kernel_that_traps_is_an_error(sandbox: &Sandbox) {
+fn fault_in_a_kernel_is_an_error(sandbox: &Sandbox) {
     sandbox.write("basics", include_bytes!("../../cuda-hal/tests/fixtures/basics.ptx"));
     sandbox
         .hal("launch basics --kernel=trap_now --device=DEVICE --grid=1 --block=1")

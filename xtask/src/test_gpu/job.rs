@@ -37,6 +37,8 @@ pub(super) struct Run {
     pub(super) results: Vec<(String, Outcome, Duration)>,
     /// What the processes printed.
     pub(super) output: String,
+    /// What their failed tests said.
+    pub(super) failures: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -116,7 +118,7 @@ impl Job {
             run.results.push((name.to_owned(), Outcome::Failed(problem), since.elapsed()));
         }
         run.output += &String::from_utf8_lossy(&fs::read(output)?);
-        run.output += log.split("\nfailures:\n").nth(1).unwrap_or_default();
+        run.failures += log.split("\nfailures:\n").nth(1).unwrap_or_default();
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use std::{env, fmt};
 use anyhow::{Context, Result, ensure};
 
 use super::job::Job;
-use super::{Args, examples_folder};
+use super::{Args, examples_folder, sanitizer};
 use crate::shell::Run;
 
 const CTS: &str = "cuda-hal.cts";
@@ -24,8 +24,6 @@ const CTS_OPTIONS: &[&str] = &[
 const OTHER_OPTIONS: &[&str] = &["mode=graph", "mode=stream"];
 /// hal-candle opens devices of its own.
 const CANDLE: &str = "hal-candle.gpu";
-const SANITIZER: &str =
-    "compute-sanitizer --leak-check full --report-api-errors no --error-exitcode 86";
 
 /// Processes take turns on a GPU, so one that keeps it busy makes each wait of the others last
 /// milliseconds. Only tests of one phase run together.
@@ -53,16 +51,6 @@ impl Phase {
     /// the driver is slow to report a fault while it recovers from another.
     pub(super) fn is_serial(self) -> bool {
         matches!(self, Self::Faults | Self::Differential | Self::Soak)
-    }
-
-    /// Why its tests do not run under the sanitizer, if they do not.
-    fn unfit_for_sanitizer(self) -> Option<&'static str> {
-        match self {
-            Self::Behaviour | Self::Differential => None,
-            Self::Faults => Some("it faults on purpose, which the sanitizer would report"),
-            Self::Soak => Some("it would measure the sanitizer"),
-            Self::Collectives => Some("ranks that share a GPU are not run under the sanitizer"),
-        }
     }
 }
 
@@ -103,11 +91,13 @@ pub(super) fn phases(bundle: &Path, args: &Args) -> Result<BTreeMap<Phase, Vec<J
                     || (phase == Phase::Soak && options != CTS_OPTIONS[0]);
                 if is_wanted && !is_run_elsewhere {
                     let own_process = matches!(phase, Phase::Faults).then_some(index);
-                    groups.entry((phase, own_process)).or_default().push(test.clone());
+                    let skip = sanitizer::exemption(phase, test).filter(|_| args.sanitize);
+                    groups.entry((phase, own_process, skip)).or_default().push(test.clone());
                 }
             }
-            for ((phase, _), tests) in groups {
-                let launcher = SANITIZER.split(' ').filter(|_| args.sanitize).map(Into::into);
+            for ((phase, _, skip), tests) in groups {
+                let launcher =
+                    sanitizer::LAUNCHER.split(' ').filter(|_| args.sanitize).map(Into::into);
                 let mut env = settings(shard as u64, args.sanitize)?;
                 env.push(("HAL_TEST_DEVICE", device.clone().into()));
                 env.push(("HAL_TEST_EXAMPLES", examples.clone().into()));
@@ -118,7 +108,7 @@ pub(super) fn phases(bundle: &Path, args: &Args) -> Result<BTreeMap<Phase, Vec<J
                     env,
                     listed: listed.clone(),
                     tests,
-                    skip: phase.unfit_for_sanitizer().filter(|_| args.sanitize),
+                    skip,
                 });
             }
         }

@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 
 use super::job::{Job, Outcome, Run};
 
-/// How many lines of a failed job's output are shown, and how many tests for each reason.
+/// How many lines of a failed job's output and of its failures are shown, and how many tests for
+/// each reason.
 const SHOWN_LINES: usize = 40;
 const SHOWN_TESTS: usize = 12;
 
@@ -25,9 +26,11 @@ impl Report {
     pub(super) fn add(&mut self, job: &Job, run: Run) {
         let Job { binary, device, .. } = job;
         if run.results.iter().any(|(_, outcome, _)| matches!(outcome, Outcome::Failed(_))) {
-            let lines: Vec<_> = run.output.lines().filter(|line| !line.is_empty()).collect();
-            println!("---- {binary} {device}: {} lines of output ----", lines.len());
-            lines.iter().take(SHOWN_LINES).for_each(|line| println!("{line}"));
+            for (what, text) in [("output", &run.output), ("failures", &run.failures)] {
+                let lines: Vec<_> = text.lines().filter(|line| !line.is_empty()).collect();
+                println!("---- {binary} {device}: {} lines of {what} ----", lines.len());
+                lines.iter().take(SHOWN_LINES).for_each(|line| println!("{line}"));
+            }
         }
         for (test, outcome, time) in run.results {
             let is_style = |style: &&str| test.contains(&format!("::{style}_"));
