@@ -18,6 +18,8 @@ pub(super) fn exemption(phase: Phase, test: &str) -> Option<&'static str> {
         Some("it would measure the sanitizer")
     } else if test.contains("with_python") {
         Some("the sanitizer would report the memory that Python's libraries keep")
+    } else if test.contains("closes_during_a_capture") {
+        Some("under the sanitizer, unloading a module breaks another thread's capture")
     } else {
         None
     }

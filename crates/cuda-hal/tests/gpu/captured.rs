@@ -10,7 +10,9 @@ use hal_core::{
     Buffer, CommandBuffer, Device, ErrorKind, MemoryKind, Recorder, Result, args, error,
 };
 
-use super::support::{assert_error, assert_works, basic, poisoned, run, stepped, tests, words};
+use super::support::{
+    assert_error, assert_works, basic, open, poisoned, run, stepped, tests, words,
+};
 
 tests! {
     AnyGpu: captured_work_is_ordered_among_dispatches,
@@ -25,6 +27,7 @@ tests! {
     AnyGpu: a_broken_capture_leaves_its_stream_usable,
     AnyGpu: a_stream_that_cannot_be_captured_is_refused,
     AnyGpu: other_threads_work_on_during_a_capture,
+    AnyGpu: another_device_closes_during_a_capture,
     OwnProcess: a_trim_returns_the_memory_of_captured_work,
 }
 
@@ -334,6 +337,19 @@ fn a_stream_that_cannot_be_captured_is_refused(device: &Device) -> Result<()> {
 fn other_threads_work_on_during_a_capture(device: &Device) -> Result<()> {
     let library = Library::new(device)?;
     library.capture(|| thread::scope(|it| it.spawn(|| assert_works(device)).join().unwrap()))?;
+    library.assert_usable()
+}
+
+/// A device's own threads may do this at any moment, so no program could keep it from a capture.
+fn another_device_closes_during_a_capture(device: &Device) -> Result<()> {
+    let (library, other) = (Library::new(device)?, open()?);
+    Library::new(&other)?.assert_usable()?;
+    let step = basic(&other, "step")?;
+    let close = move || {
+        drop(step);
+        other.trim()
+    };
+    library.capture(|| thread::spawn(close).join().unwrap())?;
     library.assert_usable()
 }
 
