@@ -1,6 +1,7 @@
 //! The blocks that a pool keeps.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::RangeInclusive;
 
 use super::Block;
@@ -8,9 +9,11 @@ use crate::Timepoint;
 
 #[derive(Default)]
 pub(super) struct Shelf {
-    blocks: BTreeMap<Key, Shelved>,
+    idle: BTreeMap<Rank, (Block, Age)>,
     /// The idle blocks, oldest first.
-    by_age: BTreeMap<Age, Key>,
+    by_age: BTreeMap<Age, Rank>,
+    /// For each queue, the blocks that only it may use until their deallocas have run.
+    pending: Vec<BTreeMap<Rank, (Block, Timepoint)>>,
     /// The bytes of all the blocks.
     pub(super) bytes: usize,
     /// The time, which passes only while the sweeper runs.
@@ -21,11 +24,17 @@ pub(super) struct Shelf {
 /// Equal blocks are taken in the order that they were made in, whatever order they came back in.
 /// That is what gives a loop the same addresses on every turn.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Key {
-    /// The only queue that may use it yet. With none, the block is idle.
-    queue: Option<usize>,
+struct Rank {
     len: usize,
     id: u64,
+}
+
+/// Where a block is.
+#[derive(Clone, Copy)]
+pub(super) struct Key {
+    /// The queue that it is pending on. With none, it is idle.
+    queue: Option<usize>,
+    rank: Rank,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,77 +43,142 @@ struct Age {
     ticks: u32,
 }
 
-struct Shelved {
-    block: Block,
-    state: State,
-}
-
-enum State {
-    Idle(Age),
-    /// Work may use it until this dealloca has run.
-    Pending(Timepoint),
-}
-
 impl Shelf {
     pub(super) fn put_idle(&mut self, block: Block) {
         self.shelved += 1;
-        let age = Age { serial: self.shelved, ticks: self.ticks };
-        let key = self.put(block, None, State::Idle(age));
-        self.by_age.insert(age, key);
+        let (rank, age) = (Rank::of(&block), Age { serial: self.shelved, ticks: self.ticks });
+        self.bytes += block.len;
+        self.idle.insert(rank, (block, age));
+        self.by_age.insert(age, rank);
     }
 
     pub(super) fn put_pending(&mut self, block: Block, queue: usize, dealloca: Timepoint) -> Key {
-        self.put(block, Some(queue), State::Pending(dealloca))
-    }
-
-    fn put(&mut self, block: Block, queue: Option<usize>, state: State) -> Key {
-        let key = Key { queue, len: block.len, id: block.id };
+        let rank = Rank::of(&block);
         self.bytes += block.len;
-        self.blocks.insert(key, Shelved { block, state });
-        key
+        self.pending.resize_with(self.pending.len().max(queue + 1), BTreeMap::new);
+        self.pending[queue].insert(rank, (block, dealloca));
+        Key { queue: Some(queue), rank }
     }
 
     /// The smallest block with one of these `lens` that the host, or later work on `queue`, may use.
     pub(super) fn find(&self, lens: RangeInclusive<usize>, queue: Option<usize>) -> Option<Key> {
-        let first = |queue| {
-            let from = Key { queue, len: *lens.start(), id: 0 };
-            let to = Key { queue, len: *lens.end(), id: u64::MAX };
-            self.blocks.range(from..=to).next().map(|(key, _)| *key)
-        };
-        let pending = queue.and_then(|queue| first(Some(queue)));
-        first(None).into_iter().chain(pending).min_by_key(|key| (key.len, key.id))
+        let from = Rank { len: *lens.start(), id: 0 }..;
+        let own = queue.and_then(|queue| self.pending.get(queue)?.range(from.clone()).next());
+        let own = own.map(|(&rank, _)| Key { queue, rank });
+        let idle = self.idle.range(from).next().map(|(&rank, _)| Key { queue: None, rank });
+        own.into_iter().chain(idle).min_by_key(|it| it.rank).filter(|it| it.rank.len <= *lens.end())
     }
 
-    pub(super) fn take(&mut self, key: Key) -> Block {
-        let Shelved { block, state } = self.blocks.remove(&key).expect("the key is the shelf's");
-        if let State::Idle(age) = state {
-            self.by_age.remove(&age);
+    pub(super) fn take(&mut self, Key { queue, rank }: Key) -> Block {
+        self.bytes -= rank.len;
+        if let Some(queue) = queue {
+            return self.pending[queue].remove(&rank).expect("the key is the shelf's").0;
         }
-        self.bytes -= block.len;
+        let (block, age) = self.idle.remove(&rank).expect("the key is the shelf's");
+        self.by_age.remove(&age);
         block
     }
 
     /// The block that `dealloca` freed, unless its queue has taken it again.
     pub(super) fn take_pending(&mut self, key: Key, dealloca: &Timepoint) -> Option<Block> {
-        let is_it = matches!(&self.blocks.get(&key)?.state, State::Pending(it) if it.is(dealloca));
-        is_it.then(|| self.take(key))
+        match self.pending[key.queue?].entry(key.rank) {
+            Entry::Occupied(entry) if entry.get().1.is(dealloca) => {
+                self.bytes -= key.rank.len;
+                Some(entry.remove().0)
+            }
+            _ => None,
+        }
     }
 
     /// The block that has been idle longest, and for how many ticks.
     pub(super) fn oldest(&self) -> Option<(Key, u32)> {
-        self.by_age.first_key_value().map(|(age, key)| (*key, self.ticks.wrapping_sub(age.ticks)))
+        let (age, &rank) = self.by_age.first_key_value()?;
+        Some((Key { queue: None, rank }, self.ticks.wrapping_sub(age.ticks)))
     }
 
     /// The dealloca of a pending block: of `queue`'s largest, or with no queue of anyone's.
     pub(super) fn pending(&self, queue: Option<usize>) -> Option<Timepoint> {
-        let last = Key { queue: queue.or(Some(usize::MAX)), len: usize::MAX, id: u64::MAX };
-        match self.blocks.range(..=last).next_back()? {
-            (key, Shelved { state: State::Pending(dealloca), .. })
-                if queue.is_none() || key.queue == queue =>
-            {
-                Some(dealloca.clone())
-            }
-            _ => None,
+        let (_, (_, dealloca)) = match queue {
+            Some(queue) => self.pending.get(queue)?.last_key_value(),
+            None => self.pending.iter().find_map(BTreeMap::last_key_value),
+        }?;
+        Some(dealloca.clone())
+    }
+}
+
+impl Rank {
+    fn of(block: &Block) -> Self {
+        Self { len: block.len, id: block.id }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::ptr::NonNull;
+
+    use super::*;
+    use crate::backend::Memory;
+
+    struct Nowhere;
+
+    impl Memory for Nowhere {
+        fn address(&self) -> u64 {
+            0
         }
+
+        fn host(&self) -> Option<NonNull<u8>> {
+            None
+        }
+    }
+
+    fn block(len: usize, id: u64) -> Block {
+        Block { memory: Box::new(Nowhere), len, wanted: len, id }
+    }
+
+    #[test]
+    fn finds_what_a_plain_list_does() {
+        for seed in 0..50 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut shelf = Shelf::default();
+            let mut plain = Vec::<(usize, u64, Option<usize>)>::new();
+            for id in 0..400 {
+                let len = random.usize(1..20);
+                let queue = random.choice([None, Some(0), Some(3)]).unwrap();
+                if random.bool() {
+                    match queue {
+                        Some(queue) => {
+                            _ = shelf.put_pending(block(len, id), queue, Timepoint::new())
+                        }
+                        None => shelf.put_idle(block(len, id)),
+                    }
+                    plain.push((len, id, queue));
+                } else {
+                    let lens = len..=len + random.usize(..4);
+                    let usable = plain.iter().filter(|it| it.2.is_none() || it.2 == queue);
+                    let best = usable.filter(|it| lens.contains(&it.0)).min().map(|it| it.1);
+                    let found = shelf.find(lens, queue).map(|key| shelf.take(key).id);
+                    assert_eq!(found, best, "seed {seed}");
+                    plain.retain(|it| Some(it.1) != best);
+                }
+                let oldest = plain.iter().find(|it| it.2.is_none()).map(|it| it.1);
+                assert_eq!(shelf.oldest().map(|(key, _)| key.rank.id), oldest);
+                let has_pending = plain.iter().any(|it| it.2.is_some() && it.2 == queue.or(it.2));
+                assert_eq!(shelf.pending(queue).is_some(), has_pending);
+                assert_eq!(shelf.bytes, plain.iter().map(|it| it.0).sum());
+            }
+        }
+    }
+
+    #[test]
+    fn a_block_is_left_to_its_latest_dealloca() {
+        let mut shelf = Shelf::default();
+        let (first, second) = (Timepoint::new(), Timepoint::new());
+        let key = shelf.put_pending(block(8, 1), 0, first.clone());
+        let reused = shelf.take(key);
+        assert!(shelf.take_pending(key, &first).is_none());
+        shelf.put_pending(reused, 0, second.clone());
+        assert!(shelf.take_pending(key, &first).is_none());
+        assert_eq!(shelf.take_pending(key, &second).map(|it| it.id), Some(1));
+        assert_eq!(shelf.bytes, 0);
     }
 }
