@@ -8,14 +8,13 @@ use std::{fmt, slice};
 
 use hal_core::backend::{self, Extent};
 use hal_core::{
-    Device, ErrorKind, Executable, Kernel, KernelInfo, Operand, Pod, Recorder, Result, ensure,
-    error,
+    Device, ErrorKind, Executable, Kernel, KernelInfo, Pod, Result, ScalarKind, ensure, error,
 };
 
 use crate::device::CpuDevice;
-use crate::execute::{Operation, Run};
+use crate::execute::{NativeOp, Run};
 use crate::launch::{self, Argument, Code, Entry, Launch};
-use crate::memory::{Transfers, pointer};
+use crate::memory::pointer;
 
 /// Makes a kernel that calls `body` once for each workgroup, on several threads at a time.
 ///
@@ -61,44 +60,12 @@ pub fn executable(
     backend::new_executable(device, kernels.collect::<launch::Executable>())
 }
 
-/// Records a call of `body` on the queue's thread, in the place of a command.
-///
-/// It runs as a single workgroup whose arguments are `operands`, and fails as a [`kernel`] does.
-///
-/// ```
-/// # fn main() -> hal_core::Result<()> {
-/// let device = cpu_hal::open("cpu")?;
-/// let words = device.upload(&[1u32, 2])?;
-/// let mut rec = device.record();
-/// let swap = |call: &cpu_hal::Workgroup<'_>| {
-///     let words = call.buffer::<u32>(0)?;
-///     words[0].swap(&words[1]);
-///     Ok(())
-/// };
-/// // SAFETY: it writes its one operand, which nothing else uses.
-/// unsafe { cpu_hal::record_native(&mut rec, "swap", &[words.write()], swap)? };
-/// device.queue(0).submit(&rec.finish()?).send()?.wait()?;
-/// assert_eq!(words.download::<u32>()?, [2, 1]);
-/// # Ok(()) }
-/// ```
-///
-/// # Errors
-///
-/// `InvalidArgument` if an operand is of another device or recorder.
-///
-/// # Safety
-///
-/// - `body` writes no operand that is declared [`read`](hal_core::Buffer::read).
-/// - No work on another queue races with it.
-pub unsafe fn record_native(
-    recorder: &mut Recorder,
-    name: &str,
-    operands: &[Operand<'_>],
-    body: impl Fn(&Workgroup<'_>) -> Result<()> + Send + Sync + 'static,
-) -> Result<()> {
-    let payload = Box::new(Operation(Box::new(Closure(body))));
-    // SAFETY: a workgroup reaches only its operands, and the caller vouches for what it writes.
-    unsafe { backend::record_native(recorder, name, operands, payload) }
+impl NativeOp {
+    /// An operation that calls `body` on the queue's thread. It runs as a single workgroup whose
+    /// arguments are the operands, and fails as a [`kernel`] does.
+    pub fn new(body: impl Fn(&Workgroup<'_>) -> Result<()> + Send + Sync + 'static) -> Self {
+        Self(Box::new(Closure(body)))
+    }
 }
 
 /// One kernel of an [`executable`].
@@ -192,9 +159,11 @@ impl Workgroup<'_> {
     /// `OutOfRange` if there is no such argument, and `InvalidArgument` unless it is a value of `T`'s
     /// size.
     pub fn value<T: Pod>(&self, index: usize) -> Result<T> {
-        let Argument::Value(bytes) = self.argument(index)? else {
+        let Argument::Value(bytes, kind) = self.argument(index)? else {
             return Err(error!(InvalidArgument, "argument {index} is a buffer, not a value"));
         };
+        ScalarKind::check(ScalarKind::of::<T>(), kind)
+            .map_err(|error| error.context(format_args!("argument {index}")))?;
         bytemuck::try_pod_read_unaligned(bytes).map_err(|_| {
             let len = bytes.len();
             let name = type_name::<T>();
@@ -279,7 +248,7 @@ impl<F: Fn(&Workgroup<'_>) -> Result<()> + Send + Sync> Code for Closure<F> {
 }
 
 impl<F: Fn(&Workgroup<'_>) -> Result<()> + Send + Sync> Run for Closure<F> {
-    unsafe fn run(&self, operands: &[Extent], _: &Transfers) -> Result<()> {
+    unsafe fn run(&self, operands: &[Extent]) -> Result<()> {
         let arguments = &operands.iter().copied().map(Argument::Buffer).collect::<Vec<_>>();
         self.call(&Workgroup { id: [0; 3], grid: [1; 3], size: [1; 3], arguments, shared: &mut [] })
     }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::thread;
 
-use hal_core::backend::{self, Command, CommandList, Uri};
+use hal_core::backend::{self, Command, CommandList, LoadMode, Uri};
 use hal_core::{Device, DeviceInfo, MemoryKind, QueueOptions, Result, ensure, error};
 
 use crate::elf;
-use crate::execute::{Engine, Operation};
+use crate::execute::{Engine, NativeOp};
 #[cfg(target_os = "linux")]
-use crate::mapped::{Reservation, Shared};
+use crate::mapped::Pages;
 use crate::memory::{self, Heap, Imported};
 use crate::stream::Stream;
 
@@ -42,9 +42,17 @@ impl backend::Driver for CpuDriver {
             "threads={threads} is not from 1 to {MAX_THREADS}"
         );
         let info = describe(threads);
-        let engine = Arc::new(Engine::new(threads));
+        let engine = Engine::new(threads);
         let unassigned = AtomicU32::new(info.compute_units);
-        Ok(Box::new(CpuDevice { heap: Heap::new(info.memory), engine, unassigned, info }))
+        let heap = Heap::new(info.memory);
+        Ok(Box::new(CpuDevice {
+            #[cfg(target_os = "linux")]
+            pages: Pages(heap.clone()),
+            heap,
+            engine,
+            unassigned,
+            info,
+        }))
     }
 }
 
@@ -67,7 +75,7 @@ fn describe(threads: usize) -> DeviceInfo {
     info.limits.shared_memory = 256 << 20; // All that an IREE kernel can declare.
     info.limits.cluster_workgroups = 1;
     info.features.cooperative_launch = true;
-    info.features.variables = true;
+
     info.features.control_flow = true;
     info.features.queue_priorities = true;
     info.features.queue_partitions = true;
@@ -79,6 +87,8 @@ fn describe(threads: usize) -> DeviceInfo {
 pub(crate) struct CpuDevice {
     info: DeviceInfo,
     heap: Arc<Heap>,
+    #[cfg(target_os = "linux")]
+    pages: Pages,
     engine: Arc<Engine>,
     /// How many compute units are in no partition.
     unassigned: AtomicU32,
@@ -93,8 +103,8 @@ impl CpuDevice {
     }
 }
 
-// SAFETY: memory is initialized and outlives its work, an event is ready only once its stream's
-// thread has left the work, and whatever safe code can record takes turns at memory (`Transfers`).
+// SAFETY: memory is initialized and outlives its work, and an event is ready only once its stream's
+// thread has left the work.
 unsafe impl backend::Device for CpuDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
@@ -115,30 +125,24 @@ unsafe impl backend::Device for CpuDevice {
     }
 
     #[cfg(target_os = "linux")]
-    fn reserve(&self, len: usize) -> Result<Box<dyn backend::Reservation>> {
-        Ok(Box::new(Reservation::new(&self.heap, len)?))
+    fn virtual_memory(&self) -> Option<&dyn backend::VirtualMemory> {
+        Some(&self.pages)
     }
 
     #[cfg(target_os = "linux")]
-    fn allocate_shareable(&self, len: usize) -> Result<Box<dyn backend::Memory>> {
-        Ok(Box::new(Shared::new(&self.heap, len)?))
+    fn shared_memory(&self) -> Option<&dyn backend::SharedMemory> {
+        Some(&self.pages)
     }
 
-    #[cfg(target_os = "linux")]
-    unsafe fn import_shared(
-        &self,
-        descriptor: std::os::fd::BorrowedFd<'_>,
-        len: usize,
-        permission: hal_core::Permission,
-    ) -> Result<Box<dyn backend::Memory>> {
-        Ok(Box::new(Shared::import(descriptor, len, permission)?))
+    fn available_memory(&self) -> Result<Option<u64>> {
+        Ok(Some(self.heap.available()))
     }
 
-    fn available_memory(&self) -> Result<u64> {
-        Ok(self.heap.available())
-    }
-
-    fn load(&self, image: &[u8]) -> Result<Box<dyn backend::Executable>> {
+    unsafe fn load(&self, image: &[u8], mode: LoadMode) -> Result<Box<dyn backend::Executable>> {
+        if mode == LoadMode::Trusted {
+            // SAFETY: the caller vouches for the image's code.
+            return unsafe { elf::load(image) };
+        }
         elf::check(image)?;
         Err(error!(
             FailedPrecondition,
@@ -146,28 +150,22 @@ unsafe impl backend::Device for CpuDevice {
         ))
     }
 
-    unsafe fn load_trusted(&self, image: &[u8]) -> Result<Box<dyn backend::Executable>> {
-        // SAFETY: the caller vouches for the image's code.
-        unsafe { elf::load(image) }
-    }
-
     fn prepare(&self, commands: &CommandList) -> Result<Box<dyn Any + Send + Sync>> {
         for (index, command) in commands.iter().enumerate() {
             if let Command::Native(native) = command {
-                Operation::of(&native)?;
+                NativeOp::of(&native)?;
             }
             commands.bodies(index).iter().try_for_each(|body| self.prepare(body).map(drop))?;
         }
         Ok(Box::new(()))
     }
 
-    fn stream(&self) -> Result<Box<dyn backend::Stream>> {
-        Ok(Box::new(Stream::new(self.engine.clone(), None)))
-    }
-
-    /// Such a queue has threads of its own, so other queues' dispatches never take its helpers. That
-    /// is all that a priority means here.
-    fn stream_with(&self, options: &QueueOptions) -> Result<Box<dyn backend::Stream>> {
+    /// A queue with options has threads of its own, so other queues' dispatches never take its
+    /// helpers. That is all that a priority means here.
+    fn stream(&self, options: &QueueOptions) -> Result<Box<dyn backend::Stream>> {
+        if *options == QueueOptions::new() {
+            return Ok(Box::new(Stream::new(self.engine.clone(), None)));
+        }
         let count = options.compute_units.unwrap_or(0);
         let take = |left: u32| left.checked_sub(count);
         self.unassigned.fetch_update(Relaxed, Relaxed, take).map_err(|left| {
@@ -177,7 +175,7 @@ unsafe impl backend::Device for CpuDevice {
             )
         })?;
         let threads = options.compute_units.unwrap_or(self.info.compute_units);
-        let engine = Arc::new(self.engine.with_threads(threads as usize));
+        let engine = Engine::new(threads as usize);
         Ok(Box::new(Stream::new(engine, options.compute_units)))
     }
 }

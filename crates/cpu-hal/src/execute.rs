@@ -9,23 +9,17 @@ use hal_core::backend::{Command, CommandList, Dispatch, Extent, Native};
 use hal_core::{Result, error};
 
 use crate::launch::{Entry, Launch};
-use crate::memory::Transfers;
+use crate::transfer;
 use crate::workers::Workers;
 
-/// What a device's streams share.
+/// The threads that some streams share.
 pub(crate) struct Engine {
     workers: Workers,
-    transfers: Arc<Transfers>,
 }
 
 impl Engine {
-    pub(crate) fn new(threads: usize) -> Self {
-        Self { workers: Workers::new(threads), transfers: Arc::default() }
-    }
-
-    /// An engine for the same memory, with `threads` of its own.
-    pub(crate) fn with_threads(&self, threads: usize) -> Self {
-        Self { workers: Workers::new(threads), transfers: self.transfers.clone() }
+    pub(crate) fn new(threads: usize) -> Arc<Self> {
+        Arc::new(Self { workers: Workers::new(threads) })
     }
 
     /// Runs `commands` in program order, up to the first that fails.
@@ -40,19 +34,18 @@ impl Engine {
 
     /// The contract is that of [`run`](Self::run).
     unsafe fn command(&self, command: &Command<'_>, table: &[u64]) -> Result<()> {
-        let transfers = &self.transfers;
         // SAFETY: hal-core has checked every region's bounds and alignment against that memory, and
         // whoever recorded a dispatch or a native operation vouched for it.
         unsafe {
             match command {
                 &Command::Fill { target, pattern, width } => {
-                    transfers.fill(target.resolve(table), pattern, width);
+                    transfer::fill(target.resolve(table), pattern, width);
                 }
                 Command::Copy { source, target } => {
-                    transfers.copy(source.resolve(table), target.resolve(table));
+                    transfer::copy(source.resolve(table), target.resolve(table));
                 }
                 Command::Timestamp { target } => {
-                    transfers.write(target.resolve(table), &now().to_ne_bytes());
+                    transfer::write(target.resolve(table), &now().to_ne_bytes());
                 }
                 Command::Dispatch(dispatch) => self
                     .dispatch(dispatch, table)
@@ -62,13 +55,13 @@ impl Engine {
                 }
                 Command::Loop(it) => {
                     for _ in 0..it.max_turns(table) {
-                        if transfers.load(it.condition.resolve(table)) == 0 {
+                        if transfer::load(it.condition.resolve(table)) == 0 {
                             break;
                         }
                         self.run(it.body, table)?;
                     }
                 }
-                Command::Branch(it) => match transfers.load(it.condition.resolve(table)) {
+                Command::Branch(it) => match transfer::load(it.condition.resolve(table)) {
                     0 => self.run(it.otherwise, table)?,
                     _ => self.run(it.then, table)?,
                 },
@@ -102,23 +95,31 @@ impl Engine {
     /// The contract is that of [`run`](Self::run).
     unsafe fn native(&self, native: &Native<'_>, table: &[u64]) -> Result<()> {
         let operands: Vec<_> = native.operands.iter().map(|it| it.resolve(table)).collect();
-        let operation = Operation::of(native)?;
+        let operation = NativeOp::of(native)?;
         // SAFETY: the operands are valid.
-        catch(|| unsafe { operation.0.run(&operands, &self.transfers) })
+        catch(|| unsafe { operation.0.run(&operands) })
     }
 }
 
-/// The payload of this backend's native operations.
-pub(crate) struct Operation(pub(crate) Box<dyn Run>);
+/// A call on the queue's thread in the place of a command, for [`native`](crate::RecordNative::native).
+pub struct NativeOp(pub(crate) Box<dyn Run>);
+
+impl hal_core::backend::NativeOperation for NativeOp {}
+
+impl std::fmt::Debug for NativeOp {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("NativeOp")
+    }
+}
 
 pub(crate) trait Run: Send + Sync {
     /// # Safety
     ///
-    /// The operands are those recorded with it, in the memory that `transfers` guards.
-    unsafe fn run(&self, operands: &[Extent], transfers: &Transfers) -> Result<()>;
+    /// The operands are those recorded with it, and the submission has claimed them.
+    unsafe fn run(&self, operands: &[Extent]) -> Result<()>;
 }
 
-impl Operation {
+impl NativeOp {
     pub(crate) fn of<'a>(native: &Native<'a>) -> Result<&'a Self> {
         native.payload.downcast_ref().ok_or_else(|| {
             error!(InvalidArgument, "native operation {:?} is not for the CPU", native.name)

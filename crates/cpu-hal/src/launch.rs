@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use hal_core::backend::{self, Dispatch, Extent};
-use hal_core::{DeviceInfo, KernelInfo, Occupancy, Result};
+use hal_core::{DeviceInfo, KernelInfo, Occupancy, Result, ScalarKind};
 use smallvec::SmallVec;
 
 use crate::execute::catch;
@@ -27,7 +27,7 @@ pub(crate) struct Launch<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Argument<'a> {
     Buffer(Extent),
-    Value(&'a [u8]),
+    Value(&'a [u8], Option<ScalarKind>),
 }
 
 /// Where one workgroup runs.
@@ -42,12 +42,12 @@ pub(crate) struct Place {
 
 impl<'a> Launch<'a> {
     pub(crate) fn new(dispatch: &Dispatch<'a>, table: &[u64], workers: &'a Workers) -> Self {
-        let resolve = |argument| match argument {
+        let resolve = |(index, argument)| match argument {
             backend::Argument::Buffer(region) => Argument::Buffer(region.resolve(table)),
-            backend::Argument::Value(bytes) => Argument::Value(bytes),
+            backend::Argument::Value(bytes) => Argument::Value(bytes, dispatch.scalar_kind(index)),
         };
         let backend::Launch { workgroup_size, shared_memory, .. } = *dispatch.launch;
-        let arguments = dispatch.arguments().map(resolve).collect();
+        let arguments = dispatch.arguments().enumerate().map(resolve).collect();
         Self { grid: dispatch.grid, workgroup_size, shared_memory, arguments, workers }
     }
 
@@ -113,6 +113,12 @@ pub(crate) trait Code: Send + Sync {
 pub(crate) struct Entry(pub(crate) Arc<dyn Code>);
 
 impl backend::Kernel for Entry {
+    fn occupancy(&self) -> Option<&dyn backend::OccupancyQueries> {
+        Some(self)
+    }
+}
+
+impl backend::OccupancyQueries for Entry {
     /// A cooperative launch needs nothing more. With no more workgroups than threads, each claim is
     /// of one workgroup, and helpers fill the seats of one dispatch before those of the next.
     fn occupancy(&self, device: &DeviceInfo, _: &backend::Launch) -> Result<Occupancy> {
@@ -141,7 +147,8 @@ impl FromIterator<(KernelInfo, Entry)> for Executable {
     }
 }
 
-impl backend::Executable for Executable {
+// SAFETY: it has no globals.
+unsafe impl backend::Executable for Executable {
     fn kernels(&self) -> &[KernelInfo] {
         &self.infos
     }

@@ -38,12 +38,15 @@ mod launch;
 mod mapped;
 mod memory;
 mod stream;
+mod transfer;
 mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use channel::{channels, channels_with_timeout};
-pub use closure::{Function, Workgroup, executable, kernel, record_native};
+pub use closure::{Function, Workgroup, executable, kernel};
+pub use execute::NativeOp;
+pub use hal_core::RecordNative;
 use hal_core::{Device, Driver, Result};
 
 /// The driver named `cpu`, for a [`Registry`](hal_core::Registry).

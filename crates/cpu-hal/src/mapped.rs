@@ -14,9 +14,12 @@ use crate::memory::{Heap, Share};
 
 const READ_WRITE: libc::c_int = libc::PROT_READ | libc::PROT_WRITE;
 
+/// Makes both kinds of mapping, and counts their pages.
+pub(crate) struct Pages(pub(crate) Arc<Heap>);
+
 /// Every byte of it is valid memory all along, so a kernel's slice of it is too. The system finds a
 /// page when it is first touched, and "backing" only counts it.
-pub(crate) struct Reservation {
+struct Reservation {
     mapping: Arc<Mapping>,
     heap: Arc<Heap>,
 }
@@ -29,10 +32,10 @@ struct Backed {
 }
 
 /// A mapping of an anonymous file.
-pub(crate) struct Shared {
+struct Shared {
     mapping: Mapping,
-    /// The file and its count, unless it is an import.
-    own: Option<(File, Share)>,
+    file: File,
+    _share: Share,
 }
 
 struct Mapping {
@@ -45,10 +48,10 @@ unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
 
-impl Reservation {
-    pub(crate) fn new(heap: &Arc<Heap>, len: usize) -> Result<Self> {
+impl backend::VirtualMemory for Pages {
+    fn reserve(&self, len: usize) -> Result<Box<dyn backend::Reservation>> {
         let mapping = Mapping::new(len.next_multiple_of(page_len()), READ_WRITE, None)?;
-        Ok(Self { mapping: Arc::new(mapping), heap: heap.clone() })
+        Ok(Box::new(Reservation { mapping: Arc::new(mapping), heap: self.0.clone() }))
     }
 }
 
@@ -73,9 +76,13 @@ impl Drop for Backed {
     }
 }
 
-impl Shared {
-    pub(crate) fn new(heap: &Arc<Heap>, len: usize) -> Result<Self> {
-        let share = heap.count(len)?;
+impl backend::SharedMemory for Pages {
+    fn page_len(&self) -> Result<usize> {
+        Ok(page_len())
+    }
+
+    fn allocate_shareable(&self, len: usize) -> Result<Box<dyn backend::Shareable>> {
+        let _share = self.0.count(len)?;
         let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
         // SAFETY: the name is a C string, and the descriptor is new.
         let file =
@@ -85,24 +92,25 @@ impl Shared {
         let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
         // SAFETY: the descriptor is open, and this command takes an integer.
         check(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, seals) })?;
-        Ok(Self { mapping: Mapping::new(len, READ_WRITE, Some(&file))?, own: Some((file, share)) })
+        Ok(Box::new(Shared { mapping: Mapping::new(len, READ_WRITE, Some(&file))?, file, _share }))
     }
 
-    pub(crate) fn import(
+    unsafe fn import_shared(
+        &self,
         descriptor: BorrowedFd<'_>,
         len: usize,
         permission: Permission,
-    ) -> Result<Self> {
+    ) -> Result<Box<dyn Memory>> {
         let file = File::from(descriptor.try_clone_to_owned()?);
-        let actual = file.metadata()?.len();
+
         ensure!(
-            actual == len as u64,
+            file.metadata()?.len() == len as u64,
             InvalidArgument,
-            "the shared buffer has another length: {actual}, not {len}"
+            "the shared buffer has another length"
         );
         let protection =
             if permission == Permission::ReadWrite { READ_WRITE } else { libc::PROT_READ };
-        Ok(Self { mapping: Mapping::new(len, protection, Some(&file))?, own: None })
+        Ok(Box::new(Mapping::new(len, protection, Some(&file))?))
     }
 }
 
@@ -119,9 +127,15 @@ impl Mapping {
             None => Err(error!(ResourceExhausted, "cannot map it: {}", io::Error::last_os_error())),
         }
     }
+}
 
+impl Memory for Mapping {
     fn address(&self) -> u64 {
         self.start.expose_provenance().get() as u64
+    }
+
+    fn host(&self) -> Option<NonNull<u8>> {
+        None
     }
 }
 
@@ -147,6 +161,10 @@ impl Memory for Backed {
         self.mapping.address() + self.range.start as u64
     }
 
+    fn starts_zeroed(&self) -> bool {
+        true
+    }
+
     fn host(&self) -> Option<NonNull<u8>> {
         None
     }
@@ -161,8 +179,14 @@ impl Memory for Shared {
         None
     }
 
-    fn share(&self) -> Option<Result<OwnedFd>> {
-        self.own.as_ref().map(|(file, _)| Ok(file.try_clone()?.into()))
+    fn starts_zeroed(&self) -> bool {
+        true
+    }
+}
+
+impl backend::Shareable for Shared {
+    fn share(&self) -> Result<OwnedFd> {
+        Ok(self.file.try_clone()?.into())
     }
 }
 

@@ -1,19 +1,15 @@
-//! Blocks of host memory, and race-free transfers between them.
+//! Blocks of host memory.
 
 use std::alloc::{self, Layout};
 use std::ptr::{self, NonNull};
-use std::slice;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
 use hal_core::backend::{Extent, Memory};
 use hal_core::{Result, error};
 
-use crate::lock;
-
-const ALIGNMENT: usize = 64;
+/// As on a GPU, and as DLPack asks.
+const ALIGNMENT: usize = 256;
 
 /// Counts a device's memory. The system would promise more than it has, and kill the process when
 /// that is used.
@@ -74,6 +70,10 @@ impl Memory for Block {
     fn host(&self) -> Option<NonNull<u8>> {
         NonNull::new(self.bytes.start())
     }
+
+    fn starts_zeroed(&self) -> bool {
+        true
+    }
 }
 
 /// Someone else's memory, by its address.
@@ -122,70 +122,6 @@ impl Drop for Zeroed {
         // SAFETY: `new` allocated it with this layout.
         unsafe { alloc::dealloc(self.base.as_ptr(), self.layout) }
     }
-}
-
-/// The way to a device's memory for every command that safe code can record.
-///
-/// Nothing stops such commands from meeting on two queues, so they take turns. Each method needs
-/// its extents to be this device's memory, kept alive by the running submission.
-#[derive(Default)]
-pub(crate) struct Transfers(Mutex<()>);
-
-impl Transfers {
-    /// `target` is aligned to `width`, the bytes after which `pattern` repeats.
-    pub(crate) unsafe fn fill(&self, target: Extent, pattern: u32, width: u8) {
-        let (_turn, start) = (lock(&self.0), pointer(target));
-        // SAFETY: the bytes are valid and aligned, and it is our turn.
-        unsafe {
-            match width {
-                1 => start.write_bytes(pattern as u8, target.len),
-                2 => slice::from_raw_parts_mut(start.cast(), target.len / 2).fill(pattern as u16),
-                _ => slice::from_raw_parts_mut(start.cast(), target.len / 4).fill(pattern),
-            }
-        }
-    }
-
-    /// The two are equally long. One aligned word is copied atomically, as the host may be using it.
-    pub(crate) unsafe fn copy(&self, source: Extent, target: Extent) {
-        let _turn = lock(&self.0);
-        // SAFETY: the bytes are valid, and it is our turn.
-        unsafe {
-            match word(source).zip(word(target)) {
-                Some((source, target)) => target.store(source.load(Acquire), Release),
-                None => pointer(source).copy_to(pointer(target), target.len),
-            }
-        }
-    }
-
-    /// `source` is one aligned word.
-    pub(crate) unsafe fn load(&self, source: Extent) -> u32 {
-        let _turn = lock(&self.0);
-        // SAFETY: the bytes are valid and aligned, and it is our turn.
-        unsafe { AtomicU32::from_ptr(pointer(source).cast()) }.load(Acquire)
-    }
-
-    pub(crate) unsafe fn read(&self, source: Extent) -> Vec<u8> {
-        let _turn = lock(&self.0);
-        // SAFETY: the bytes are valid, and it is our turn.
-        unsafe { slice::from_raw_parts(pointer(source), source.len) }.to_vec()
-    }
-
-    pub(crate) unsafe fn write(&self, target: Extent, bytes: &[u8]) {
-        let _turn = lock(&self.0);
-        // SAFETY: the bytes are valid, and it is our turn.
-        unsafe { slice::from_raw_parts_mut(pointer(target), target.len) }.copy_from_slice(bytes);
-    }
-}
-
-/// `extent` as an atomic, if it is one aligned word.
-///
-/// # Safety
-///
-/// Its bytes are valid for `'a`.
-unsafe fn word<'a>(extent: Extent) -> Option<&'a AtomicU32> {
-    let is_word = extent.len == size_of::<u32>() && extent.address.is_multiple_of(4);
-    // SAFETY: the caller vouches for the bytes, and they are aligned.
-    is_word.then(|| unsafe { AtomicU32::from_ptr(pointer(extent).cast()) })
 }
 
 /// An empty extent may have any address, so it gets one that is non-null and aligned.

@@ -6,6 +6,7 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use cpu_hal::{NativeOp, RecordNative};
 use hal_core::{Arg, Device, ErrorKind, Kernel, Result, args, error};
 
 fn run(device: &Device, kernel: &Kernel, grid: [u32; 3], args: &[Arg<'_>]) -> Result<()> {
@@ -145,9 +146,15 @@ fn a_failing_workgroup_ends_its_submission_and_nothing_else() -> Result<()> {
     let counts = device.upload(&[0u32; 8])?;
     for mode in [0u32, 1] {
         let mut rec = device.record();
-        // SAFETY: it touches no memory.
-        unsafe { rec.dispatch(&failing, device.info().limits.grid, args![mode]) }?;
-        rec.fill(&counts, 100u32)?;
+        // SAFETY: the kernel touches no memory, and the operation only its operand.
+        unsafe {
+            rec.dispatch(&failing, device.info().limits.grid, args![mode])?;
+            rec.native(
+                "after",
+                &[counts.may_write()],
+                NativeOp::new(|it| Ok(it.buffer(0)?[0].set(100u32))),
+            )?;
+        }
         let error = device.queue(0).submit(&rec.finish()?).send()?.wait().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Aborted);
         let text = error.to_string();
@@ -166,7 +173,11 @@ fn a_closure_that_misreads_its_arguments_is_told_which() -> Result<()> {
         group.value::<u32>(0).and(group.buffer::<u32>(1)).map(drop)
     })?;
     let buffer = device.allocate(16)?;
-    let refusal = |args: &[Arg<'_>]| run(&device, &kernel, [1; 3], args).unwrap_err().to_string();
+    let refusal = |args: &[Arg<'_>]| {
+        buffer.upload(&[0u8; 16]).unwrap();
+        run(&device, &kernel, [1; 3], args).unwrap_err().to_string()
+    };
+    assert!(refusal(args![1f32, buffer]).contains("argument 0: an integer is wanted, but a float"));
     assert!(refusal(args![1u32]).contains("no argument 1 among 1"));
     assert!(refusal(args![1u64, buffer]).contains("argument 0 has 8 bytes"));
     assert!(refusal(args![buffer, buffer]).contains("argument 0 is a buffer"));
@@ -189,9 +200,9 @@ fn an_indirect_grid_is_read_when_reached_and_checked() -> Result<()> {
     };
     run([3, 2, 1])?;
     run([u32::MAX, 0, 1])?;
+    assert_eq!(counts.download::<u32>()?, [1, 1, 1, 1, 1, 1, 0, 0]);
     let error = run([1, 65536, 1]).unwrap_err();
     assert!(error.to_string().contains("grid y = 65536"), "{error}");
-    assert_eq!(counts.download::<u32>()?, [1, 1, 1, 1, 1, 1, 0, 0]);
     Ok(())
 }
 
@@ -213,9 +224,9 @@ fn a_failure_in_an_indirect_dispatch_stops_what_follows() -> Result<()> {
         };
         // SAFETY: each workgroup has its own item, and indexing is checked.
         unsafe {
-            cpu_hal::record_native(&mut rec, "before", &[called.write()], count_call)?;
+            rec.native("before", &[called.may_write()], NativeOp::new(count_call))?;
             rec.dispatch_indirect(&kernel, &grid, args![counts])?;
-            cpu_hal::record_native(&mut rec, "after", &[called.write()], count_call)?;
+            rec.native("after", &[called.may_write()], NativeOp::new(count_call))?;
         }
         let done = device.queue(0).submit(&rec.finish()?).send()?;
         assert_eq!(done.wait().map_err(|error| error.kind()), outcome);
@@ -245,11 +256,15 @@ fn a_native_operation_runs_in_its_place_on_the_bound_buffer() -> Result<()> {
     rec.fill(slot.slice(4..)?, 5u32)?;
     // SAFETY: its operand is declared written.
     unsafe {
-        cpu_hal::record_native(&mut rec, "swap", &[slot.write()], |group| {
-            let items = group.buffer::<u32>(0)?;
-            items[0].swap(&items[1]);
-            Ok(())
-        })
+        rec.native(
+            "swap",
+            &[slot.write()],
+            NativeOp::new(|group| {
+                let items = group.buffer::<u32>(0)?;
+                items[0].swap(&items[1]);
+                Ok(())
+            }),
+        )
     }?;
     rec.copy(slot.slice(..4)?, &first)?;
     let bound = device.upload(&[1u32, 2])?;
@@ -261,8 +276,10 @@ fn a_native_operation_runs_in_its_place_on_the_bound_buffer() -> Result<()> {
 #[test]
 fn a_native_operation_of_another_backend_is_refused() -> Result<()> {
     let mut rec = cpu_hal::open("cpu")?.record();
-    // SAFETY: the payload does nothing.
-    unsafe { hal_core::backend::record_native(&mut rec, "gemm", &[], Box::new(0u8)) }?;
+    struct Foreign;
+    impl hal_core::backend::NativeOperation for Foreign {}
+    // SAFETY: it does nothing.
+    unsafe { rec.native("gemm", &[], Foreign) }?;
     assert!(rec.finish().unwrap_err().to_string().contains("\"gemm\" is not for the CPU"));
     Ok(())
 }

@@ -3,13 +3,14 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use hal_core::backend::{self, CommandList, DlpackPlace, Extent, Uri};
+use hal_core::backend::{self, CommandList, DlpackPlace, Extent, LoadMode, Uri};
 use hal_core::{DeviceInfo, MemoryKind, QueueOptions, Result, ensure};
 
 use crate::builtins::Builtins;
 use crate::driver::{Context, Unassigned, call};
 use crate::executable::Executable;
 use crate::fault::{Counters, Faults};
+use crate::gpu::Gpu;
 use crate::image::Image;
 use crate::memory::Allocator;
 use crate::prepared::{Mode, Prepared};
@@ -17,7 +18,7 @@ use crate::stream::{MAX_LANES, Stream};
 
 pub(crate) struct Device {
     pub(crate) context: Context,
-    info: DeviceInfo,
+    gpu: Arc<Gpu>,
     options: Options,
     allocator: Allocator,
     unassigned: Unassigned,
@@ -25,15 +26,16 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    pub(crate) fn new(context: Context, info: DeviceInfo, options: Options) -> Result<Self> {
-        let allocator = Allocator::new(&context, &info, options.pools)?;
+    pub(crate) fn new(context: Context, gpu: Gpu, options: Options) -> Result<Self> {
+        let gpu = Arc::new(gpu);
+        let allocator = Allocator::new(&context, &gpu, options.pools)?;
         let counters = (options.faults == Faults::Name).then(|| Counters::new(&context));
-        let builtins = Arc::new(Builtins::new(&context, &info, counters.transpose()?));
-        Ok(Self { context, info, options, allocator, unassigned: Unassigned::default(), builtins })
+        let builtins = Arc::new(Builtins::new(&context, &gpu.info, counters.transpose()?));
+        Ok(Self { context, gpu, options, allocator, unassigned: Unassigned::default(), builtins })
     }
 
     fn load_image(&self, image: Image) -> Result<Box<dyn backend::Executable>> {
-        let executable = Executable::load(&self.context, &self.info, image)?;
+        let executable = Executable::load(&self.context, &self.gpu, image)?;
         self.builtins.load_all()?;
         Ok(Box::new(executable))
     }
@@ -43,7 +45,7 @@ impl Device {
 // are not the host's undefined behaviour.
 unsafe impl backend::Device for Device {
     fn info(&self) -> &DeviceInfo {
-        &self.info
+        &self.gpu.info
     }
 
     fn allocate(&self, kind: MemoryKind, len: usize) -> Result<Box<dyn backend::Memory>> {
@@ -66,7 +68,7 @@ unsafe impl backend::Device for Device {
         const CUDA_MANAGED: i32 = 13;
         Some(match kind {
             MemoryKind::Device => {
-                DlpackPlace { device_type: CUDA, ordinal: self.info.ordinal as i32 }
+                DlpackPlace { device_type: CUDA, ordinal: self.gpu.info.ordinal as i32 }
             }
             MemoryKind::Pinned => DlpackPlace { device_type: CUDA_HOST, ordinal: 0 },
             MemoryKind::Managed => DlpackPlace { device_type: CUDA_MANAGED, ordinal: 0 },
@@ -74,27 +76,13 @@ unsafe impl backend::Device for Device {
         })
     }
 
-    fn reserve(&self, len: usize) -> Result<Box<dyn backend::Reservation>> {
-        Ok(Box::new(self.context.with(|| self.allocator.reserve(len))?))
+    fn virtual_memory(&self) -> Option<&dyn backend::VirtualMemory> {
+        self.gpu.info.features.growable_memory.then_some(&self.allocator)
     }
 
     #[cfg(unix)]
-    fn allocate_shareable(&self, len: usize) -> Result<Box<dyn backend::Memory>> {
-        let capacity = self.info.memory;
-        ensure!(len as u64 <= capacity, ResourceExhausted, "the GPU has only {capacity} bytes");
-        Ok(Box::new(self.context.with(|| self.allocator.reserve(len)?.back_shareable())?))
-    }
-
-    #[cfg(unix)]
-    unsafe fn import_shared(
-        &self,
-        descriptor: std::os::fd::BorrowedFd<'_>,
-        len: usize,
-        permission: hal_core::Permission,
-    ) -> Result<Box<dyn backend::Memory>> {
-        // SAFETY: the caller's contract is the same.
-        let import = || unsafe { self.allocator.reserve(len)?.back_shared(descriptor, permission) };
-        Ok(Box::new(self.context.with(import)?))
+    fn shared_memory(&self) -> Option<&dyn backend::SharedMemory> {
+        self.gpu.info.features.shareable_memory.then_some(&self.allocator)
     }
 
     unsafe fn copy_from_peer(
@@ -102,21 +90,21 @@ unsafe impl backend::Device for Device {
         target: Extent,
         peer: &dyn backend::Device,
         source: Extent,
-    ) -> Option<Result<()>> {
-        let peer = (peer as &dyn Any).downcast_ref::<Self>()?;
+    ) -> Result<bool> {
+        let Some(peer) = (peer as &dyn Any).downcast_ref::<Self>() else { return Ok(false) };
         // SAFETY: the caller's contract is the same.
         unsafe { self.allocator.copy_from_peer(target, &peer.allocator, source) }
     }
 
-    fn available_memory(&self) -> Result<u64> {
-        self.context.with(|| self.allocator.available())
+    fn available_memory(&self) -> Result<Option<u64>> {
+        self.context.with(|| self.allocator.available()).map(Some)
     }
 
     fn trim(&self) -> Result<()> {
         self.context.with(|| {
             self.allocator.trim()?;
             // Graphs allocate only on a GPU that has pools.
-            if self.info.properties.get("memory_pools").is_none_or(|&it| it == 0) {
+            if !self.gpu.has_memory_pools {
                 return Ok(());
             }
             // SAFETY: the driver keeps what running graphs use, and maps the rest again at a launch.
@@ -124,14 +112,15 @@ unsafe impl backend::Device for Device {
         })
     }
 
-    fn load(&self, image: &[u8]) -> Result<Box<dyn backend::Executable>> {
-        self.load_image(Image::parse(image)?.with_twins())
-    }
-
-    fn load_for_early_launch(&self, image: &[u8]) -> Result<Box<dyn backend::Executable>> {
-        // Old PTX may have what the newer version and target no longer allow.
-        let early = Image::parse(image)?.with_twins().for_early_launch();
-        self.load_image(early).or_else(|_| self.load(image))
+    unsafe fn load(&self, image: &[u8], mode: LoadMode) -> Result<Box<dyn backend::Executable>> {
+        let parse = || Image::parse(image).map(Image::with_twins);
+        // Old PTX may have what the newer version and target of an early launch no longer allow.
+        if mode == LoadMode::EarlyLaunch
+            && let Ok(executable) = self.load_image(parse()?.for_early_launch())
+        {
+            return Ok(executable);
+        }
+        self.load_image(parse()?)
     }
 
     fn prepare(&self, commands: &CommandList) -> Result<Box<dyn Any + Send + Sync>> {
@@ -139,11 +128,7 @@ unsafe impl backend::Device for Device {
         Ok(Box::new(prepared))
     }
 
-    fn stream(&self) -> Result<Box<dyn backend::Stream>> {
-        Ok(Box::new(self.context.with(|| Stream::new(&self.context, self.builtins.clone()))?))
-    }
-
-    fn stream_with(&self, options: &QueueOptions) -> Result<Box<dyn backend::Stream>> {
+    fn stream(&self, options: &QueueOptions) -> Result<Box<dyn backend::Stream>> {
         let placed = self.context.with(|| self.unassigned.place(&self.context, options))?;
         Ok(Box::new(placed.with(|| Stream::new(&placed, self.builtins.clone()))?))
     }

@@ -9,6 +9,7 @@ use hal_core::{DeviceInfo, Result, error};
 
 use crate::device::{Device, Options};
 use crate::driver::{Context, call, get};
+use crate::gpu::Gpu;
 use crate::kernel::PORTABLE_CLUSTER;
 use crate::limits;
 
@@ -44,7 +45,7 @@ impl backend::Driver for Driver {
     }
 
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
-        Ok(list(&*self.initialize()?)?.into_iter().map(|(_, info)| info).collect())
+        Ok(list(&*self.initialize()?)?.into_iter().map(|gpu| gpu.info).collect())
     }
 
     fn open(&self, uri: &Uri<'_>) -> Result<Box<dyn backend::Device>> {
@@ -56,23 +57,23 @@ impl backend::Driver for Driver {
         let is_wanted = |info: &DeviceInfo| {
             path.parse() == Ok(info.ordinal) || info.uri.eq_ignore_ascii_case(&by_uuid)
         };
-        let Some(index) = devices.iter().position(|(_, info)| is_wanted(info)) else {
+        let Some(index) = devices.iter().position(|gpu| is_wanted(&gpu.info)) else {
             let known: Vec<_> =
-                devices.iter().map(|(_, it)| format!("{} ({})", it.ordinal, it.uri)).collect();
+                devices.iter().map(|it| format!("{} ({})", it.info.ordinal, it.info.uri)).collect();
             return Err(error!(
                 NotFound,
                 "there is no GPU {path:?}; there are: {}",
                 known.join(", ")
             ));
         };
-        let (device, info) = devices.swap_remove(index);
-        let context = Context::retain(api, device)?;
+        let gpu = devices.swap_remove(index);
+        let context = Context::retain(api, gpu.handle)?;
         limits::raise(&context, uri)?;
-        Ok(Box::new(Device::new(context, info, options)?))
+        Ok(Box::new(Device::new(context, gpu, options)?))
     }
 }
 
-fn list(api: &Api) -> Result<Vec<(CUdevice, DeviceInfo)>> {
+fn list(api: &Api) -> Result<Vec<Gpu>> {
     // SAFETY: these only write their result.
     unsafe {
         let ordinals = 0..get!(api, cuDeviceGetCount())?;
@@ -80,7 +81,7 @@ fn list(api: &Api) -> Result<Vec<(CUdevice, DeviceInfo)>> {
     }
 }
 
-fn describe(api: &Api, ordinal: i32, device: CUdevice) -> Result<(CUdevice, DeviceInfo)> {
+fn describe(api: &Api, ordinal: i32, device: CUdevice) -> Result<Gpu> {
     // SAFETY: this only writes its result.
     let attribute =
         |which| unsafe { get!(api, cuDeviceGetAttribute(which, device)) }.map(i32::cast_unsigned);
@@ -109,7 +110,7 @@ fn describe(api: &Api, ordinal: i32, device: CUdevice) -> Result<(CUdevice, Devi
     info.features.early_launch = major >= 9;
     info.features.cooperative_launch =
         attribute(Attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0;
-    info.features.variables = true;
+
     info.features.control_flow = version >= 12040 && api.cuGraphConditionalHandleCreate.is_some();
     info.features.queue_priorities =
         attribute(Attribute::CU_DEVICE_ATTRIBUTE_STREAM_PRIORITIES_SUPPORTED)? != 0;
@@ -143,18 +144,27 @@ fn describe(api: &Api, ordinal: i32, device: CUdevice) -> Result<(CUdevice, Devi
         _ => PORTABLE_CLUSTER,
     };
 
-    info.properties.insert("driver_version".into(), i64::from(version));
-    for (key, which) in [
-        ("compute_capability_major", Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
-        ("compute_capability_minor", Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-        ("warp_size", Attribute::CU_DEVICE_ATTRIBUTE_WARP_SIZE),
-        ("l2_cache_bytes", Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
-        ("memory_pools", Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED),
-        ("concurrent_managed_access", Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS),
-    ] {
-        info.properties.insert(key.into(), attribute(which)?.into());
-    }
-    Ok((device, info))
+    let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    let pools = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)?;
+    let managed = attribute(Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)?;
+    let properties = [
+        ("driver_version", version.cast_unsigned()),
+        ("compute_capability_major", major),
+        ("compute_capability_minor", minor),
+        ("warp_size", attribute(Attribute::CU_DEVICE_ATTRIBUTE_WARP_SIZE)?),
+        ("l2_cache_bytes", attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?),
+        ("memory_pools", pools),
+        ("concurrent_managed_access", managed),
+    ];
+    info.properties = properties.map(|(key, value)| (key.into(), value.into())).into();
+    Ok(Gpu {
+        handle: device,
+        info,
+        architecture: 10 * major + minor,
+        driver_version: version,
+        has_memory_pools: pools != 0,
+        has_concurrent_managed_access: managed != 0,
+    })
 }
 
 /// As `nvidia-smi -L` prints it.

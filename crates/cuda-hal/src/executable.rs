@@ -5,11 +5,12 @@ use std::ptr;
 use std::sync::Arc;
 
 use cuda_driver_sys::{CUfunction, CUjit_option, CUmodule, CUresult};
-use hal_core::{DeviceInfo, Error, ErrorKind, KernelInfo, Param, Result, backend, error};
+use hal_core::{Error, ErrorKind, KernelInfo, Param, Result, backend};
 
 use crate::driver::{Context, Owned, get};
-use crate::image::{self, Export, Format, Image};
-use crate::kernel::{Gpu, Kernel};
+use crate::gpu::Gpu;
+use crate::image::{self, Export, Format, Image, Symbols};
+use crate::kernel::Kernel;
 use crate::memory::Memory;
 
 pub(crate) struct Executable {
@@ -17,15 +18,17 @@ pub(crate) struct Executable {
     kernels: Vec<KernelInfo>,
     /// Where each of `kernels` is.
     exports: Vec<Export>,
-    gpu: Gpu,
+    /// The symbols of each of `modules`.
+    symbols: Vec<Symbols>,
+    gpu: Arc<Gpu>,
 }
 
 impl Executable {
-    pub(crate) fn load(context: &Context, device: &DeviceInfo, image: Image) -> Result<Self> {
+    pub(crate) fn load(context: &Context, gpu: &Arc<Gpu>, image: Image) -> Result<Self> {
         let modules = image.modules.iter().map(|module| {
             // SAFETY: the parser terminates PTX, and checks that a binary lies within its bytes.
             let loaded = unsafe { Module::load(context, module.code.as_ptr()) };
-            loaded.map(Arc::new).map_err(|error| explain(error, &image, device))
+            loaded.map(Arc::new).map_err(|error| explain(error, &image, gpu))
         });
         let modules: Vec<_> = modules.collect::<Result<_>>()?;
         let kernels = image.exports.iter().map(|export| {
@@ -41,20 +44,19 @@ impl Executable {
             kernels: kernels.collect(),
             modules,
             exports: image.exports,
-            gpu: Gpu::of(device),
+            symbols: image.modules.into_iter().map(|module| module.symbols).collect(),
+            gpu: gpu.clone(),
         })
     }
 }
 
 /// Adds what the image was built for and what is here, since a mismatch is the usual cause.
-fn explain(mut error: Error, image: &Image, device: &DeviceInfo) -> Error {
-    let [major, minor, driver] =
-        ["compute_capability_major", "compute_capability_minor", "driver_version"]
-            .map(|key| device.properties[key]);
+fn explain(mut error: Error, image: &Image, gpu: &Gpu) -> Error {
+    let Gpu { architecture, driver_version: driver, .. } = *gpu;
     // The driver calls PTX for a later GPU invalid.
     let is_later = |name: &str| {
-        let number = name.trim_matches(|it: char| !it.is_ascii_digit()).parse::<i64>();
-        number.is_ok_and(|number| number > 10 * major + minor)
+        let number = name.trim_matches(|it: char| !it.is_ascii_digit()).parse::<u32>();
+        number.is_ok_and(|number| number > architecture)
     };
     if error.kind() == ErrorKind::InvalidArgument && image.architectures().all(is_later) {
         error = error.with_kind(ErrorKind::Incompatible);
@@ -71,31 +73,33 @@ fn explain(mut error: Error, image: &Image, device: &DeviceInfo) -> Error {
     let architectures = image.architectures().collect::<Vec<_>>().join(", ");
     let ptx = image.ptx_version().map(|(major, minor)| format!(", PTX {major}.{minor}"));
     error.context(format_args!(
-        "cannot load code for {architectures}{} on an sm_{major}{minor} GPU with a CUDA {}.{} driver",
+        "cannot load code for {architectures}{} on an sm_{architecture} GPU with a CUDA {}.{} driver",
         ptx.unwrap_or_default(),
         driver / 1000,
         driver % 1000 / 10,
     ))
 }
 
-impl backend::Executable for Executable {
+// SAFETY: the driver gives each global its own memory, which its module keeps.
+unsafe impl backend::Executable for Executable {
     fn kernels(&self) -> &[KernelInfo] {
         &self.kernels
     }
 
     fn kernel(&self, index: usize) -> Result<Box<dyn backend::Kernel>> {
         let Export { module, symbol, twin, needs, info } = &self.exports[index];
-        let load = |symbol| Kernel::new(self.modules[*module].function(symbol)?, *needs, self.gpu);
-        let kernel = load(symbol)?;
+        let load =
+            |symbol| Kernel::new(self.modules[*module].function(symbol)?, *needs, self.gpu.clone());
+        let mut kernel = load(symbol)?;
+        kernel.globals = self.symbols[*module].globals_of(symbol.as_bytes());
         Ok(Box::new(match twin {
             Some(twin) => kernel.with_twin(load(twin)?, info),
             None => kernel,
         }))
     }
 
-    fn global(&self, name: &str) -> Result<(Box<dyn backend::Memory>, usize)> {
-        let missing = || error!(NotFound, "the executable has no global named {name:?}");
-        let symbol = CString::new(name).map_err(|_| missing())?;
+    fn global(&self, name: &str) -> Result<Option<(Box<dyn backend::Memory>, usize)>> {
+        let Ok(symbol) = CString::new(name) else { return Ok(None) };
         for module in &self.modules {
             let context = module.handle.context();
             let mut len = 0;
@@ -109,11 +113,11 @@ impl backend::Executable for Executable {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 found => {
                     let extent = backend::Extent { address: found?, len };
-                    return Ok((Memory::boxed(context, extent, None, module.clone()), len));
+                    return Ok(Some((Memory::boxed(context, extent, None, module.clone()), len)));
                 }
             }
         }
-        Err(missing())
+        Ok(None)
     }
 }
 

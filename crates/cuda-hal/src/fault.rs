@@ -34,6 +34,8 @@ pub(crate) struct Witness {
     doubts: Mutex<VecDeque<Doubt>>,
     /// Weak, since the counters hold the context.
     counters: OnceLock<Weak<Counters>>,
+    /// The one error of a dead context.
+    explained: OnceLock<Error>,
 }
 
 /// Why a kernel that was launched may fault.
@@ -51,10 +53,10 @@ impl Witness {
         doubts.truncate(DOUBTS);
     }
 
-    /// Adds what is known to the error of a dead context, once. Other errors pass through.
+    /// The error of a dead context, with what is known of its cause. Other errors pass through.
     #[cold]
     pub(crate) fn explain(&self, error: Error) -> Error {
-        if error.kind() != ErrorKind::DeviceLost || error.to_string().contains(UNUSABLE) {
+        if error.kind() != ErrorKind::DeviceLost {
             return error;
         }
         let running = self.counters.get().and_then(Weak::upgrade).map(|it| it.running());
@@ -75,7 +77,8 @@ impl Witness {
         }
         let notes =
             if notes.is_empty() { String::new() } else { format!(" ({})", notes.join("; ")) };
-        error.context(format_args!("the GPU faulted{place}, {UNUSABLE}{notes}"))
+        let explain = || error.context(format_args!("the GPU faulted{place}, {UNUSABLE}{notes}"));
+        self.explained.get_or_init(explain).clone()
     }
 }
 

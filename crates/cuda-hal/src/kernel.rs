@@ -1,17 +1,19 @@
 //! A kernel's limits and occupancy.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cuda_driver_sys::{
     CUfunction, CUfunction_attribute as Attribute, CUlaunchAttribute, CUlaunchAttributeID,
     CUlaunchConfig,
 };
-use hal_core::backend::{self, Dispatch, Launch};
+use hal_core::backend::{self, Dispatch, GlobalUse, Launch, OccupancyQueries};
 use hal_core::{DeviceInfo, KernelInfo, Occupancy, Result, ensure, error};
 
 use crate::driver::{call, get};
 use crate::executable::Function;
 use crate::fault::Doubt;
+use crate::gpu::Gpu;
 use crate::image::{Needs, SharedMemoryUse};
 
 /// Every GPU that has clusters has them this large, for every kernel.
@@ -33,28 +35,11 @@ pub fn raw_function(kernel: &hal_core::Kernel) -> Result<CUfunction> {
     Ok(ours.ok_or_else(foreign)?.function.raw)
 }
 
-/// What kernels need to know of their GPU.
-#[derive(Clone, Copy)]
-pub(crate) struct Gpu {
-    shared_memory: u32,
-    compute_units: u32,
-    launches_early: bool,
-}
-
-impl Gpu {
-    pub(crate) fn of(device: &DeviceInfo) -> Self {
-        Self {
-            shared_memory: device.limits.shared_memory,
-            compute_units: device.compute_units,
-            launches_early: device.features.early_launch,
-        }
-    }
-}
-
 pub(crate) struct Kernel {
     pub(crate) function: Function,
-    gpu: Gpu,
+    gpu: Arc<Gpu>,
     needs: Needs,
+    pub(crate) globals: Vec<GlobalUse>,
     max_threads: u32,
     static_shared_memory: u32,
     /// Whether a launch has left a doubt, which it does once so that launching stays cheap.
@@ -70,7 +55,7 @@ struct Twin {
 }
 
 impl Kernel {
-    pub(crate) fn new(function: Function, needs: Needs, gpu: Gpu) -> Result<Self> {
+    pub(crate) fn new(function: Function, needs: Needs, gpu: Arc<Gpu>) -> Result<Self> {
         let context = function.context().clone();
         // SAFETY: the function is live, and this only writes its result.
         let attribute = |which| unsafe {
@@ -81,8 +66,16 @@ impl Kernel {
             Ok((threads, attribute(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?))
         })?;
         let doubted = AtomicBool::new(false);
-        let kernel =
-            Self { function, gpu, needs, max_threads, static_shared_memory, doubted, twin: None };
+        let kernel = Self {
+            function,
+            gpu,
+            needs,
+            globals: Vec::new(),
+            max_threads,
+            static_shared_memory,
+            doubted,
+            twin: None,
+        };
         // Opting in to all of it is free: occupancy follows what each launch asks for.
         let dynamic = backend::Kernel::max_shared_memory(&kernel);
         kernel.set(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)?;
@@ -93,7 +86,7 @@ impl Kernel {
     pub(crate) fn with_twin(self, twin: Self, info: &KernelInfo) -> Self {
         let per_unit = |size| twin.workgroups_per_unit(size, info.shared_memory).ok();
         let per_unit = info.workgroup_size.and_then(per_unit).unwrap_or(0);
-        let resident = u64::from(per_unit) * u64::from(self.gpu.compute_units);
+        let resident = u64::from(per_unit) * u64::from(self.gpu.info.compute_units);
         Self { twin: Some(Twin { function: twin.function, resident }), ..self }
     }
 
@@ -113,7 +106,9 @@ impl Kernel {
     /// Whether `launch` starts before the kernel before it has ended.
     pub(crate) fn is_early(&self, launch: &Launch) -> bool {
         // The grid of a cooperative launch is resident only if its predecessor is not.
-        (launch.early || self.needs.early_launch) && self.gpu.launches_early && !launch.cooperative
+        (launch.early || self.needs.early_launch)
+            && self.gpu.info.features.early_launch
+            && !launch.cooperative
     }
 
     /// The grid of `dispatch` as the driver counts it.
@@ -197,7 +192,7 @@ impl backend::Kernel for Kernel {
     }
 
     fn max_shared_memory(&self) -> u32 {
-        self.gpu.shared_memory.saturating_sub(self.static_shared_memory)
+        self.gpu.info.limits.shared_memory.saturating_sub(self.static_shared_memory)
     }
 
     fn check(&self, launch: &Launch) -> Result<()> {
@@ -216,6 +211,16 @@ impl backend::Kernel for Kernel {
         Ok(())
     }
 
+    fn globals(&self) -> &[GlobalUse] {
+        &self.globals
+    }
+
+    fn occupancy(&self) -> Option<&dyn OccupancyQueries> {
+        Some(self)
+    }
+}
+
+impl OccupancyQueries for Kernel {
     fn occupancy(&self, device: &DeviceInfo, launch: &Launch) -> Result<Occupancy> {
         let mut occupancy = Occupancy::default();
         occupancy.workgroups_per_unit =

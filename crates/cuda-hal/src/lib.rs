@@ -61,6 +61,7 @@ mod event;
 mod executable;
 mod fault;
 mod generated;
+mod gpu;
 mod graph;
 mod kernel;
 mod limits;
@@ -73,9 +74,10 @@ mod tensor_map;
 
 pub use cuda_driver_sys as sys;
 pub use driver::Context;
+pub use hal_core::RecordNative;
 use hal_core::{Device, Driver, Result, backend};
 pub use kernel::raw_function;
-pub use native::{NativeCall, NativeOp, RecordNative};
+pub use native::{NativeCall, NativeOp};
 pub use tensor_map::{Swizzle, TensorLayout, TensorMap};
 
 /// Opens the GPU at `uri`, such as `cuda` or `cuda://1?mode=stream`.

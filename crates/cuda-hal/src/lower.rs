@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cuda_driver_sys::{
     CUDA_KERNEL_NODE_PARAMS, CUfunction, CUlaunchAttribute, CUlaunchAttributeID,
 };
-use hal_core::backend::{Argument, Command, Dispatch, Extent, Region};
+use hal_core::backend::{Argument, Command, Dispatch, Extent, OccupancyQueries, Region};
 use hal_core::{DeviceInfo, Error, Result, ensure, error};
 
 use crate::builtins::Builtins;
@@ -103,7 +103,7 @@ impl Lowering {
             .ok_or_else(|| error!(InvalidArgument, "it is not a CUDA kernel"))?;
         let mut dispatch = dispatch.resolve(table, &mut self.values)?;
         if let Some(units) = self.partition.filter(|_| dispatch.launch.cooperative) {
-            check_resident(&dispatch, &self.builtins.info, units)?;
+            check_resident(kernel, &dispatch, &self.builtins.info, units)?;
         }
         let arguments = dispatch.arguments().map(|argument| match argument {
             Argument::Buffer(region) => Value::Word(region.resolve(table).address),
@@ -204,8 +204,13 @@ impl Arguments {
 
 /// Refuses a cooperative grid that a partition of so many `units` cannot run at once. The driver
 /// would launch it, and it would hang.
-fn check_resident(dispatch: &Dispatch<'_>, device: &DeviceInfo, units: u32) -> Result<()> {
-    let everywhere = dispatch.kernel.occupancy(device, dispatch.launch)?.workgroups;
+fn check_resident(
+    kernel: &Kernel,
+    dispatch: &Dispatch<'_>,
+    device: &DeviceInfo,
+    units: u32,
+) -> Result<()> {
+    let everywhere = kernel.occupancy(device, dispatch.launch)?.workgroups;
     let resident = u64::from(everywhere) * u64::from(units) / u64::from(device.compute_units);
     let workgroups: u64 = dispatch.grid.map(u64::from).into_iter().product();
     ensure!(

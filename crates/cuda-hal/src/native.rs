@@ -5,70 +5,41 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cuda_driver_sys::CUstream;
 use hal_core::backend::{self, Extent, Native};
-use hal_core::{Operand, Recorder, Result, error};
+use hal_core::{Result, error};
 
 use crate::Context;
 
-/// Adds native operations to [`Recorder`].
-pub trait RecordNative: private::Sealed {
-    /// Records a command that enqueues CUDA work by its own means, such as a call to cuBLAS. It is
-    /// ordered by its `operands`, like a dispatch.
-    ///
-    /// ```no_run
-    /// # fn main() -> hal_core::Result<()> {
-    /// # let device = cuda_hal::open("cuda")?;
-    /// use cuda_hal::{NativeOp, RecordNative};
-    ///
-    /// let mut rec = device.record_reusable();
-    /// let bytes = rec.slot(1024);
-    /// let clear = NativeOp::new(|call| {
-    ///     let (context, target) = (call.context(), call.operands()[0]);
-    ///     let memset = context.api().cuMemsetD8Async;
-    ///     // SAFETY: the operand and the stream are valid for work enqueued here.
-    ///     context.check("memset", unsafe { memset(target.address, 0, target.len, call.stream()) })
-    /// });
-    /// // SAFETY: it writes its one operand, on the stream it is given.
-    /// unsafe { rec.native("clear", &[bytes.write()], clear)? };
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// `InvalidArgument` if an operand is another device's or another recorder's.
-    ///
-    /// # Safety
-    ///
-    /// - The work touches only its operands, and memory that the operation itself owns.
-    /// - It writes no operand that is declared [`read`](hal_core::Buffer::read).
-    /// - It is all on the stream that it is given, or joined back into that.
-    /// - It is in no race, as for [`Recorder::dispatch`].
-    unsafe fn native(&mut self, name: &str, operands: &[Operand<'_>], op: NativeOp) -> Result<()>;
-}
-
-impl RecordNative for Recorder {
-    unsafe fn native(&mut self, name: &str, operands: &[Operand<'_>], op: NativeOp) -> Result<()> {
-        // SAFETY: the caller's contract is the same.
-        unsafe { backend::record_native(self, name, operands, Box::new(op)) }
-    }
-}
-
-mod private {
-    pub trait Sealed {}
-    impl Sealed for hal_core::Recorder {}
-}
-
-/// A function that enqueues work on a stream, for [`RecordNative::native`]. It is also the payload
-/// that a [`backend::Channel`] gives this backend.
+/// A function that enqueues work on a stream, for [`native`](crate::RecordNative::native). It is also
+/// the payload that a [`backend::Channel`] gives this backend.
+///
+/// ```no_run
+/// # fn main() -> hal_core::Result<()> {
+/// # let device = cuda_hal::open("cuda")?;
+/// use cuda_hal::{NativeOp, RecordNative};
+///
+/// let mut rec = device.record_reusable();
+/// let bytes = rec.slot(1024);
+/// let clear = NativeOp::new(|call| {
+///     let (context, target) = (call.context(), call.operands()[0]);
+///     let memset = context.api().cuMemsetD8Async;
+///     // SAFETY: the operand and the stream are valid for work enqueued here.
+///     context.check("memset", unsafe { memset(target.address, 0, target.len, call.stream()) })
+/// });
+/// // SAFETY: it writes its one operand, on the stream it is given.
+/// unsafe { rec.native("clear", &[bytes.overwrite()], clear)? };
+/// # Ok(()) }
+/// ```
 ///
 /// The function runs with the device's context current, while its queue is locked: it must not
-/// submit work or wait for any. An error or a panic fails the submission. It may run on any thread,
-/// and on several at once if its command buffer is sent to several queues.
+/// submit work or wait for any. An error or a panic fails the submission. It may run on any thread.
 pub struct NativeOp {
     enqueue: Box<Enqueue>,
     captured: bool,
 }
 
 type Enqueue = dyn Fn(&NativeCall<'_>) -> Result<()> + Send + Sync;
+
+impl backend::NativeOperation for NativeOp {}
 
 impl NativeOp {
     /// An operation that a graph may capture (from CUDA 12.3 on).

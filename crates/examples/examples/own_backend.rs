@@ -70,7 +70,7 @@ unsafe impl backend::Device for Device {
         Ok(Box::new(Memory { address, owned: None }))
     }
 
-    fn load(&self, _: &[u8]) -> Result<Box<dyn backend::Executable>> {
+    unsafe fn load(&self, _: &[u8], _: backend::LoadMode) -> Result<Box<dyn backend::Executable>> {
         Err(error!(Incompatible, "this device loads no format"))
     }
 
@@ -80,7 +80,7 @@ unsafe impl backend::Device for Device {
         Ok(Box::new(()))
     }
 
-    fn stream(&self) -> Result<Box<dyn backend::Stream>> {
+    fn stream(&self, _: &hal_core::QueueOptions) -> Result<Box<dyn backend::Stream>> {
         Ok(Box::new(Stream))
     }
 }

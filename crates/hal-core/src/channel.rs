@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::memory::Allocation;
 use crate::{Device, Result, backend};
 
 /// One rank's end of a group of devices that run [collectives](crate::Collective) together.
@@ -21,6 +22,8 @@ use crate::{Device, Result, backend};
 #[derive(Clone)]
 pub struct Channel {
     pub(crate) backend: Arc<dyn backend::Channel>,
+    /// What its submissions claim, so that they run one at a time.
+    pub(crate) order: Arc<Allocation>,
     pub(crate) device: Device,
 }
 

@@ -3,20 +3,21 @@
 use std::any::Any;
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
-use crate::backend::{self, Uri};
-use crate::executable::{Cache, LoadMode};
-use crate::memory::{Allocation, Pool, retry_after_trim};
+use crate::backend::{self, LoadMode, Uri};
+use crate::executable::Cache;
+use crate::memory::{Allocation, Pool, retry_after_trim, staging};
 use crate::queue::QueueSet;
-use crate::schedule::Scheduler;
+use crate::schedule::{DeviceState, Scheduler};
 use crate::slow::Slow;
+use crate::sync::Mutex;
 use crate::trace::{self, Activity};
 use crate::workers::Workers;
 use crate::{
     Buffer, DeviceInfo, Executable, MemoryKind, MemoryStats, Pod, Priority, Queue, QueueOptions,
-    Recorder, Result, ensure,
+    Recorder, Result, ensure, error,
 };
 
 /// An open device: the source of buffers, executables, command buffers and queues.
@@ -40,10 +41,12 @@ struct Inner {
     id: u64,
     queues: QueueSet,
     queue_count: usize,
-    orders_conflicts: bool,
+    follows_parked: bool,
     workers: Arc<Workers>,
     pools: [Arc<Pool>; MemoryKind::ALL.len()],
     executables: Cache,
+    /// Weak, since an allocation keeps its device open.
+    collective_order: Mutex<Weak<Allocation>>,
     clock: trace::Clock,
     backend: Arc<dyn backend::Device>,
 }
@@ -54,17 +57,23 @@ impl Device {
         let backend = Arc::<dyn backend::Device>::from(backend);
         let workers = Arc::<Workers>::default();
         let queues = QueueSet::new(options.queues + 1, &workers);
-        for _ in 0..=options.queues {
-            queues.add(|| retry_after_trim(&backend.info().uri, || backend.stream()))?;
+        let stream = |options| retry_after_trim(&backend.info().uri, || backend.stream(&options));
+        for _ in 0..options.queues {
+            queues.add(|| stream(QueueOptions::new()))?;
         }
+        // Clearing new memory takes a kernel, which should not wait behind a long one of the user's.
+        let has_priorities = backend.info().features.queue_priorities && !backend.info().is_host;
+        let priority = if has_priorities { Priority::High } else { Priority::Normal };
+        queues.add(|| stream(QueueOptions::new().with_priority(priority)))?;
         Ok(Self(Arc::new(Slow::new(Inner {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             queues,
             queue_count: options.queues,
-            orders_conflicts: options.orders_conflicts,
+            follows_parked: options.follows_parked,
             pools: MemoryKind::ALL.map(|kind| Pool::new(kind, options, &backend, &workers)),
             workers,
             executables: Cache::default(),
+            collective_order: Mutex::default(),
             clock: trace::Clock::default(),
             backend,
         }))))
@@ -128,11 +137,11 @@ impl Device {
         );
         ensure!(options.compute_units != Some(0), InvalidArgument, "a partition cannot be empty");
         let index =
-            self.0.queues.add(|| self.retry_after_trim(|backend| backend.stream_with(&options)))?;
+            self.0.queues.add(|| self.retry_after_trim(|backend| backend.stream(&options)))?;
         Ok(Queue::new(self.clone(), index))
     }
 
-    /// Allocates `len` bytes of device memory, with unspecified contents.
+    /// Allocates `len` bytes of device memory that hold zeros.
     ///
     /// # Errors
     ///
@@ -142,7 +151,7 @@ impl Device {
         self.allocate_in(MemoryKind::Device, len)
     }
 
-    /// Allocates `len` bytes of `kind`, with unspecified contents.
+    /// Allocates `len` bytes of `kind` that hold zeros.
     ///
     /// ```
     /// # fn main() -> hal_core::Result<()> {
@@ -158,6 +167,30 @@ impl Device {
     /// - `Unsupported` for managed memory where the system has none, as on WSL and Jetson.
     #[doc(alias("cuMemHostAlloc", "cuMemAllocManaged"))]
     pub fn allocate_in(&self, kind: MemoryKind, len: usize) -> Result<Buffer> {
+        let buffer = self.allocate_uninit_in(kind, len)?;
+        if !buffer.allocation.starts_zeroed() {
+            staging::clear(&buffer)?;
+        }
+        Ok(buffer)
+    }
+
+    /// Like [`allocate`](Self::allocate), but the bytes are whatever an earlier buffer left there.
+    /// It saves a fill and the wait for it, where the buffer is about to be overwritten anyway.
+    ///
+    /// # Errors
+    ///
+    /// As for `allocate`.
+    #[doc(alias = "empty")]
+    pub fn allocate_uninit(&self, len: usize) -> Result<Buffer> {
+        self.allocate_uninit_in(MemoryKind::Device, len)
+    }
+
+    /// The same for memory of any `kind`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`allocate_in`](Self::allocate_in).
+    pub fn allocate_uninit_in(&self, kind: MemoryKind, len: usize) -> Result<Buffer> {
         Allocation::pooled(self, kind, len).map(Buffer::new)
     }
 
@@ -167,7 +200,7 @@ impl Device {
     ///
     /// Those of [`allocate`](Self::allocate) and [`Buffer::upload`].
     pub fn upload<T: Pod>(&self, data: &[T]) -> Result<Buffer> {
-        let buffer = self.allocate(size_of_val(data))?;
+        let buffer = self.allocate_uninit(size_of_val(data))?;
         buffer.upload(data)?;
         Ok(buffer)
     }
@@ -257,7 +290,8 @@ impl Device {
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if the backend cannot tell.
     #[doc(alias = "cuMemGetInfo")]
     pub fn available_memory(&self) -> Result<u64> {
-        self.backend().available_memory()
+        let unknown = || error!(Unsupported, "{self:?} does not tell how much memory is free");
+        self.backend().available_memory()?.ok_or_else(unknown)
     }
 
     /// Gives back pooled memory and cached executables that nothing uses.
@@ -285,30 +319,28 @@ impl Device {
     /// - `Incompatible` if it is for another architecture, or a newer driver.
     #[doc(alias = "cuModuleLoadData")]
     pub fn load(&self, image: &[u8]) -> Result<Executable> {
-        let _span = trace::span(Activity::Load);
-        self.0
-            .executables
-            .get(self, LoadMode::Plain, image, || self.retry_after_trim(|it| it.load(image)))
+        // SAFETY: it runs nothing on the host.
+        unsafe { self.load_as(image, LoadMode::Plain) }
     }
 
     /// Like [`load`](Self::load), but adapts the kernels so that each may start before those that it
     /// depends on have finished, and waits for them before it touches memory.
     ///
     /// That hides some of the gap between short kernels, and changes no result. The kernels need no
-    /// [`with_early_launch`](crate::Kernel::with_early_launch). Only PTX can be adapted, and only on
-    /// a device with [`early_launch`](crate::Features::early_launch); all else loads as it is.
+    /// [`with_early_launch`](crate::Kernel::with_early_launch). Only PTX can be adapted, only on a
+    /// device with [`early_launch`](crate::Features::early_launch), and only a kernel whose every
+    /// instruction is known to stay behind the wait. All else launches as usual.
     ///
     /// # Errors
     ///
     /// As for [`load`](Self::load).
     #[doc(alias("griddepcontrol", "programmatic dependent launch"))]
     pub fn load_for_early_launch(&self, image: &[u8]) -> Result<Executable> {
-        if !self.info().features.early_launch {
-            return self.load(image);
+        let has_feature = self.info().features.early_launch;
+        // SAFETY: neither runs anything on the host.
+        unsafe {
+            self.load_as(image, if has_feature { LoadMode::EarlyLaunch } else { LoadMode::Plain })
         }
-        let _span = trace::span(Activity::Load);
-        let load = || self.retry_after_trim(|backend| backend.load_for_early_launch(image));
-        self.0.executables.get(self, LoadMode::EarlyLaunch, image, load)
     }
 
     /// Like [`load`](Self::load), but also takes images that run code on the host as they load.
@@ -321,10 +353,18 @@ impl Device {
     ///
     /// Any such code is sound.
     pub unsafe fn load_trusted(&self, image: &[u8]) -> Result<Executable> {
-        let _span = trace::span(Activity::Load);
         // SAFETY: the caller vouches for the image.
-        let load = || self.retry_after_trim(|backend| unsafe { backend.load_trusted(image) });
-        self.0.executables.get(self, LoadMode::HostCode, image, load)
+        unsafe { self.load_as(image, LoadMode::Trusted) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`backend::Device::load`].
+    unsafe fn load_as(&self, image: &[u8], mode: LoadMode) -> Result<Executable> {
+        let _span = trace::span(Activity::Load);
+        // SAFETY: the caller's contract is the same.
+        let load = || self.retry_after_trim(|backend| unsafe { backend.load(image, mode) });
+        self.0.executables.get(self, mode, image, load)
     }
 
     /// Starts a command buffer that is cheap to build, for submitting once or a few times.
@@ -362,8 +402,20 @@ impl Device {
         &self.0.queues
     }
 
-    pub(crate) fn orders_conflicts(&self) -> bool {
-        self.0.orders_conflicts
+    pub(crate) fn state(&self) -> &Arc<DeviceState> {
+        self.0.queues.state()
+    }
+
+    /// What all of its channels claim, so that their collectives run in one order.
+    pub(crate) fn collective_order(&self) -> Arc<Allocation> {
+        let mut known = self.0.collective_order.lock();
+        let order = known.upgrade().unwrap_or_else(|| Allocation::token(self));
+        *known = Arc::downgrade(&order);
+        order
+    }
+
+    pub(crate) fn follows_parked(&self) -> bool {
+        self.0.follows_parked
     }
 
     /// The hidden queue on which staged copies never wait behind the user's kernels.
@@ -415,7 +467,7 @@ impl fmt::Debug for Device {
 /// The URI options that every driver has.
 pub(crate) struct Options {
     queues: usize,
-    orders_conflicts: bool,
+    follows_parked: bool,
     pub(crate) pools: bool,
     pub(crate) memory_limit: usize,
 }
@@ -430,7 +482,7 @@ impl Options {
         let queues = uri.option("queues")?.unwrap_or(4);
         ensure!((1..=64).contains(&queues), OutOfRange, "queues={queues} is not from 1 to 64");
         let memory_limit = uri.option("memory_limit")?.unwrap_or(usize::MAX);
-        let orders_conflicts = uri.choice("after_conflicts", &[("off", false), ("on", true)])?;
-        Ok(Self { queues, orders_conflicts, pools: uri.pools()?, memory_limit })
+        let follows_parked = uri.choice("after_conflicts", &[("off", false), ("on", true)])?;
+        Ok(Self { queues, follows_parked, pools: uri.pools()?, memory_limit })
     }
 }

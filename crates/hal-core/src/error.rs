@@ -44,22 +44,30 @@ pub enum ErrorKind {
 /// A kind to match on, a message, and where known the operation and the driver's own code.
 ///
 /// Clones are cheap, since one failure reaches everything that depended on it.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct Error(Arc<Details>);
 
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     message: String,
     operation: Option<&'static str>,
     native: Option<(i64, Cow<'static, str>)>,
+    /// It was found in bytes that failed work was to write. It still equals that work's error.
+    is_inherited: bool,
 }
 
 impl Error {
     /// An error whose `message` names the cause, with the names and numbers involved.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), operation: None, native: None }))
+        Self(Arc::new(Details {
+            kind,
+            message: message.into(),
+            operation: None,
+            native: None,
+            is_inherited: false,
+        }))
     }
 
     /// Another library's error as [`Aborted`](ErrorKind::Aborted), for host calls and native
@@ -97,6 +105,14 @@ impl Error {
         self
     }
 
+    /// The same error, as those get it who read the bytes that the failed work was to write.
+    pub(crate) fn inherited(mut self) -> Self {
+        if !self.0.is_inherited {
+            Arc::make_mut(&mut self.0).is_inherited = true;
+        }
+        self
+    }
+
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
@@ -119,9 +135,27 @@ impl fmt::Display for Error {
             write!(f, "{operation}: ")?;
         }
         f.write_str(&self.0.message)?;
-        self.native().map_or(Ok(()), |(code, name)| write!(f, " ({name}, code {code})"))
+        self.native().map_or(Ok(()), |(code, name)| write!(f, " ({name}, code {code})"))?;
+        if self.0.is_inherited {
+            f.write_str(
+                "; that was earlier work, and the bytes that it was to write hold its error until a \
+                 fill, a copy, an upload or an `overwrite()` operand replaces them",
+            )?;
+        }
+        Ok(())
     }
 }
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        let key = |it: &Self| (it.kind(), it.operation());
+        key(self) == key(other)
+            && self.0.message == other.0.message
+            && self.native() == other.native()
+    }
+}
+
+impl Eq for Error {}
 
 /// Reads like [`Display`](fmt::Display), because `main` and `unwrap` print this form.
 impl fmt::Debug for Error {

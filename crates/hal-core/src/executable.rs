@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Weak};
 
+use crate::backend::LoadMode;
 use crate::memory::Allocation;
 use crate::slow::Slow;
 use crate::sync::Mutex;
@@ -23,51 +24,39 @@ use crate::{Buffer, Device, Kernel, KernelInfo, MemoryKind, Result, backend, ens
 #[doc(alias("module", "CUmodule"))]
 #[derive(Clone)]
 pub struct Executable {
-    loaded: Arc<Loaded>,
-    device: Device,
+    pub(crate) loaded: Arc<Loaded>,
+    /// The globals that have been asked for. It keeps their errors and claims between uses.
+    globals: Arc<Globals>,
+    pub(crate) device: Device,
 }
 
 /// An executable without its device, which the device can therefore cache.
 pub(crate) struct Loaded {
     pub(crate) backend: Slow<Box<dyn backend::Executable>>,
-    /// Whether someone has vouched for the addresses that it gives.
-    is_trusted: bool,
     by_name: HashMap<String, usize>,
-    /// One allocation per global, so that hazards between its buffers are seen.
-    globals: Mutex<HashMap<String, Weak<Allocation>>>,
+    /// Weak, since an allocation keeps its device open.
+    globals: Mutex<Weak<Globals>>,
 }
 
+/// One allocation for each global, so that conflicts between its users are seen.
+type Globals = Mutex<HashMap<String, Arc<Allocation>>>;
+
 impl Executable {
-    /// An executable that keeps the contracts of its traits.
     pub(crate) fn uncached(device: &Device, backend: Box<dyn backend::Executable>) -> Result<Self> {
-        Self::new(device, backend, true)
-    }
-
-    /// An executable that safe code has made.
-    pub(crate) fn untrusted(
-        device: &Device,
-        backend: Box<dyn backend::Executable>,
-    ) -> Result<Self> {
-        Self::new(device, backend, false)
-    }
-
-    fn new(
-        device: &Device,
-        backend: Box<dyn backend::Executable>,
-        is_trusted: bool,
-    ) -> Result<Self> {
         let mut by_name = HashMap::new();
         for (index, KernelInfo { name, .. }) in backend.kernels().iter().enumerate() {
             let is_new = by_name.insert(name.clone(), index).is_none();
             ensure!(is_new, InvalidArgument, "two kernels are named {name:?}");
         }
-        let loaded = Arc::new(Loaded {
-            backend: Slow::new(backend),
-            is_trusted,
-            by_name,
-            globals: Mutex::default(),
-        });
-        Ok(Self { loaded, device: device.clone() })
+        let loaded = Loaded { backend: Slow::new(backend), by_name, globals: Mutex::default() };
+        Ok(Self::new(device, &Arc::new(loaded)))
+    }
+
+    fn new(device: &Device, loaded: &Arc<Loaded>) -> Self {
+        let mut known = loaded.globals.lock();
+        let globals = known.upgrade().unwrap_or_default();
+        *known = Arc::downgrade(&globals);
+        Self { loaded: loaded.clone(), globals, device: device.clone() }
     }
 
     /// The kernels, in the image's order.
@@ -103,33 +92,41 @@ impl Executable {
             OutOfRange,
             "there is no kernel {index}: the executable has {count}"
         );
-        Kernel::new(&self.device, &self.loaded, index)
+        Kernel::new(self, index)
     }
 
     /// The global variable `name`, as a buffer.
     ///
-    /// Kernels reach a global without declaring it, so nothing is inferred from their use of it:
-    /// order them with a [barrier](crate::Recorder::barrier), and wait before a download.
+    /// A dispatch is ordered by the globals that its kernel names, as by its arguments. PTX shows
+    /// which it writes; a cubin's kernels count as writing all that are not constant.
     ///
     /// # Errors
     ///
     /// `NotFound` if there is none.
     #[doc(alias = "cuModuleGetGlobal")]
     pub fn global(&self, name: &str) -> Result<Buffer> {
-        let mut globals = self.loaded.globals.lock();
-        if let Some(allocation) = globals.get(name).and_then(Weak::upgrade) {
-            return Ok(Buffer::new(allocation));
+        match self.allocation_of(name)? {
+            token if token.is_token => {
+                Err(error!(NotFound, "the executable has no global named {name:?}"))
+            }
+            allocation => Ok(Buffer::new(allocation)),
         }
-        let (memory, len) = self.loaded.backend.global(name)?;
-        ensure!(
-            self.loaded.is_trusted,
-            FailedPrecondition,
-            "nothing vouches for the address of {name:?}: use `new_executable_with_globals`"
-        );
-        let owner = self.loaded.clone();
-        let allocation = Allocation::borrowed(&self.device, MemoryKind::Device, memory, len, owner);
-        globals.insert(name.to_owned(), Arc::downgrade(&allocation));
-        Ok(Buffer::new(allocation))
+    }
+
+    /// The memory of a global, or a token for one that kernels name but the driver does not show.
+    pub(crate) fn allocation_of(&self, name: &str) -> Result<Arc<Allocation>> {
+        let mut globals = self.globals.lock();
+        if let Some(allocation) = globals.get(name) {
+            return Ok(allocation.clone());
+        }
+        let allocation = match self.loaded.backend.global(name)? {
+            Some((memory, len)) => {
+                let owner = self.loaded.clone();
+                Allocation::borrowed(&self.device, MemoryKind::Device, memory, len, owner)
+            }
+            None => Allocation::token(&self.device),
+        };
+        Ok(globals.entry(name.to_owned()).or_insert(allocation).clone())
     }
 }
 
@@ -139,15 +136,7 @@ impl fmt::Debug for Executable {
     }
 }
 
-/// Part of the cache's key, so that what `load` accepts never depends on earlier loads.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum LoadMode {
-    Plain,
-    EarlyLaunch,
-    HostCode,
-}
-
-/// Executables by the bytes they were loaded from.
+/// Executables by their bytes and their mode, so that what a load accepts never depends on earlier ones.
 #[derive(Default)]
 pub(crate) struct Cache(Mutex<HashMap<Key, Arc<Loaded>>>);
 
@@ -165,8 +154,7 @@ impl Cache {
         load: impl FnOnce() -> Result<Box<dyn backend::Executable>>,
     ) -> Result<Executable> {
         let key = (mode, image.into());
-        let handle =
-            |loaded: &Arc<Loaded>| Executable { loaded: loaded.clone(), device: device.clone() };
+        let handle = |loaded: &Arc<Loaded>| Executable::new(device, loaded);
         let full = {
             let entries = self.0.lock();
             if let Some(loaded) = entries.get(&key) {

@@ -58,11 +58,8 @@ pub struct Features {
     pub early_launch: bool,
     /// It has [`Kernel::with_cooperative_launch`](crate::Kernel::with_cooperative_launch).
     pub cooperative_launch: bool,
-    /// The backend [resolves](crate::backend::Dispatch::resolve) variables, structs and descriptors
-    /// itself. Without this they still work, but each submission makes a new command list.
-    pub variables: bool,
     /// The device decides [loops](crate::Recorder::repeat_while) and branches by itself, where they
-    /// hold no others. Without this, or without `variables`, all pass through the host.
+    /// hold no others. Without this, all pass through the host.
     pub control_flow: bool,
     /// Queues can have a [priority](crate::QueueOptions::with_priority).
     pub queue_priorities: bool,
@@ -93,7 +90,6 @@ impl Features {
         named! {
             early_launch,
             cooperative_launch,
-            variables,
             control_flow,
             queue_priorities,
             queue_partitions,

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::{self, Launch};
+use crate::backend::{self, Access, GlobalUse, Launch, OccupancyQueries};
 use crate::executable::Loaded;
-use crate::{Device, DeviceInfo, KernelInfo, Limits, Result, ensure};
+use crate::{Buffer, Device, DeviceInfo, Executable, KernelInfo, Limits, Result, ensure, error};
 
 /// An entry point of an [`Executable`](crate::Executable), with the shape of its workgroups.
 ///
@@ -28,7 +28,9 @@ use crate::{Device, DeviceInfo, KernelInfo, Limits, Result, ensure};
 #[derive(Clone)]
 pub struct Kernel {
     pub(crate) configured: Arc<Configured>,
-    pub(crate) device: Device,
+    /// The globals that it reaches without an argument.
+    pub(crate) globals: Arc<[(Buffer, Access)]>,
+    pub(crate) executable: Executable,
 }
 
 #[derive(Clone)]
@@ -85,17 +87,31 @@ const UNSET: [u32; 3] = [0; 3];
 const AXES: [char; 3] = ['x', 'y', 'z'];
 
 impl Kernel {
-    pub(crate) fn new(device: &Device, executable: &Arc<Loaded>, index: usize) -> Result<Self> {
-        let info = &executable.backend.kernels()[index];
+    pub(crate) fn new(executable: &Executable, index: usize) -> Result<Self> {
+        let Executable { device, loaded, .. } = executable;
+        let info = &loaded.backend.kernels()[index];
+        let backend = device.retry_after_trim(|_| loaded.backend.kernel(index))?;
+        let global = |GlobalUse { name, access }: &GlobalUse| {
+            Ok((Buffer::new(executable.allocation_of(name)?), *access))
+        };
+        let globals = backend.globals().iter().map(global).collect::<Result<_>>()?;
         let configured = Configured {
-            backend: device.retry_after_trim(|_| executable.backend.kernel(index))?.into(),
+            backend: backend.into(),
             launch: declared(info),
             info: info.clone(),
             max_grid: device.info().limits.grid,
             max_workgroups: Ok(None),
-            _executable: executable.clone(),
+            _executable: loaded.clone(),
         };
-        Self::checked(device, configured)
+        Ok(Self {
+            configured: configured.checked(device)?,
+            globals,
+            executable: executable.clone(),
+        })
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.executable.device
     }
 
     /// The kernel as its executable declares it.
@@ -193,7 +209,7 @@ impl Kernel {
     #[doc(alias = "cuLaunchCooperativeKernel")]
     pub fn with_cooperative_launch(&self) -> Result<Self> {
         ensure!(
-            self.device.info().features.cooperative_launch,
+            self.device().info().features.cooperative_launch,
             Unsupported,
             "kernel {:?}: this device has no cooperative launch",
             self.info().name
@@ -212,7 +228,7 @@ impl Kernel {
     pub fn occupancy(&self) -> Result<Occupancy> {
         let Configured { backend, launch, info, .. } = &*self.configured;
         let occupancy = check_has_workgroup_size(launch)
-            .and_then(|()| backend.occupancy(self.device.info(), launch));
+            .and_then(|()| queries(&**backend)?.occupancy(self.device().info(), launch));
         occupancy.map_err(|error| error.context(format_args!("kernel {:?}", info.name)))
     }
 
@@ -227,24 +243,14 @@ impl Kernel {
         let Configured { backend, launch, info, .. } = &*self.configured;
         match info.workgroup_size {
             Some(required) => Ok(required.into_iter().product()),
-            None => backend.best_workgroup_threads(launch.shared_memory),
+            None => queries(&**backend)?.best_workgroup_threads(launch.shared_memory),
         }
     }
 
     fn with(&self, change: impl FnOnce(&mut Launch)) -> Result<Self> {
         let mut configured = Configured::clone(&self.configured);
         change(&mut configured.launch);
-        Self::checked(&self.device, configured)
-    }
-
-    fn checked(device: &Device, mut configured: Configured) -> Result<Self> {
-        let Configured { backend, launch, info, .. } = &configured;
-        let mut limits = device.info().limits;
-        limits.workgroup_threads = limits.workgroup_threads.min(backend.max_workgroup_threads());
-        limits.shared_memory = limits.shared_memory.min(backend.max_shared_memory());
-        check_launch(&info.name, launch, &limits)?;
-        configured.max_workgroups = max_workgroups(device.info(), &**backend, launch);
-        Ok(Self { configured: Arc::new(configured), device: device.clone() })
+        Ok(Self { configured: configured.checked(self.device())?, ..self.clone() })
     }
 
     /// Refuses a kernel that no grid can be dispatched with.
@@ -260,7 +266,14 @@ fn max_workgroups(
 ) -> Result<Option<u32>> {
     check_has_workgroup_size(launch)?;
     backend.check(launch)?;
-    launch.cooperative.then(|| Ok(backend.occupancy(device, launch)?.workgroups)).transpose()
+    launch
+        .cooperative
+        .then(|| Ok(queries(backend)?.occupancy(device, launch)?.workgroups))
+        .transpose()
+}
+
+fn queries(kernel: &dyn backend::Kernel) -> Result<&dyn OccupancyQueries> {
+    kernel.occupancy().ok_or_else(|| error!(Unsupported, "this device has no occupancy queries"))
 }
 
 fn check_has_workgroup_size(launch: &Launch) -> Result<()> {
@@ -273,6 +286,16 @@ fn check_has_workgroup_size(launch: &Launch) -> Result<()> {
 }
 
 impl Configured {
+    fn checked(mut self, device: &Device) -> Result<Arc<Self>> {
+        let Self { backend, launch, info, .. } = &self;
+        let mut limits = device.info().limits;
+        limits.workgroup_threads = limits.workgroup_threads.min(backend.max_workgroup_threads());
+        limits.shared_memory = limits.shared_memory.min(backend.max_shared_memory());
+        check_launch(&info.name, launch, &limits)?;
+        self.max_workgroups = max_workgroups(device.info(), &**backend, launch);
+        Ok(Arc::new(self))
+    }
+
     pub(crate) fn check_grid(&self, grid: [u32; 3]) -> Result<()> {
         if grid.contains(&0) {
             return Ok(());

@@ -83,14 +83,14 @@ pub use executable::Executable;
 pub use info::{DeviceInfo, Features, Limits};
 pub use ir::Order;
 pub use kernel::{Dimensions, Kernel, Occupancy};
-pub use layout::{KernelInfo, Param, SourceLocation};
+pub use layout::{KernelInfo, Param, ParamUse, ScalarKind, SourceLocation};
 #[cfg(unix)]
 pub use memory::Permission;
 pub use memory::{Buffer, Contents, HostBuffer, Mapping, MemoryKind, MemoryStats};
 pub use queue::{Priority, Queue, QueueOptions, Readback, Submission};
 pub use record::{
     Arg, AsArg, AsGrid, Collective, CommandBuffer, CommandStats, Count, ElementType, Operand,
-    Recorder, Reduction, Slot, Struct, Variable, uses,
+    RecordNative, Recorder, Reduction, Slot, Struct, Variable, uses,
 };
 pub use schedule::{Completion, Semaphore, Timepoint, Wait};
 pub use unreturned::take_drop_errors;

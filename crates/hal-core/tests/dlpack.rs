@@ -90,6 +90,14 @@ fn scalars_and_empty_tensors_import() -> Result<()> {
 }
 
 #[test]
+fn a_read_only_tensor_can_be_read_but_not_written() -> Result<()> {
+    let tensor = import(|it| it.header.flags = 1).0?;
+    assert_eq!(tensor.buffer().download::<f32>()?[0], 1.0);
+    assert!(tensor.buffer().upload(&[0f32; 6]).unwrap_err().to_string().contains("read-only"));
+    Ok(())
+}
+
+#[test]
 fn a_refused_import_says_why_and_is_deleted() {
     let refused = |change, cause| {
         let (tensor, alive) = import(change);
@@ -98,7 +106,7 @@ fn a_refused_import_says_why_and_is_deleted() {
         assert_eq!(Arc::strong_count(&alive), 1, "{message}");
     };
     refused(|it| it.header.version = [2, 0], "DLPack 2.0");
-    refused(|it| it.header.flags = 1, "read-only");
+
     refused(|it| it.header.device = [2, 5], "device 5 of DLPack type 2");
     refused(|it| it.header.rank = -1, "not -1");
     refused(|it| it.header.shape = std::ptr::null(), "not a shape");
@@ -112,7 +120,11 @@ fn a_refused_import_says_why_and_is_deleted() {
 #[test]
 fn an_export_has_the_c_layout_and_keeps_its_memory() -> Result<()> {
     let device = cpu_hal::open("cpu")?;
-    let buffer = device.allocate(64)?.slice(16..)?;
+    let whole = device.allocate(304)?;
+    let skewed = Tensor::new(whole.slice(4..8)?, DataType::float(32), &[1])?.export();
+    assert!(skewed.unwrap_err().to_string().contains("aligned to 256 bytes"));
+    let buffer = whole.slice(256..)?;
+    drop(whole);
     let (address, brain) = (buffer.address()?, DataType::bfloat(16));
     let wrong = Tensor::new(buffer.clone(), brain, &[5, 5]).unwrap_err();
     assert_eq!(wrong.kind(), ErrorKind::InvalidArgument);
@@ -138,7 +150,7 @@ fn an_export_has_the_c_layout_and_keeps_its_memory() -> Result<()> {
 #[test]
 fn an_unversioned_tensor_has_the_c_layout_and_comes_back() -> Result<()> {
     let device = cpu_hal::open("cpu")?;
-    let buffer = device.upload(&[1u16, 2, 3])?.slice(2..)?;
+    let buffer = device.upload(&[2u16, 3])?;
     let address = buffer.address()?;
     let managed = Tensor::new(buffer, DataType::uint(16), &[2])?.export_unversioned()?;
     // SAFETY: `DLManagedTensor` is eight words, which start with the data, the device and the rank.

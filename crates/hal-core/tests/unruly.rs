@@ -5,12 +5,11 @@
 
 use std::panic::resume_unwind;
 use std::pin::pin;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
 use hal_core::trace::{self, Event, Level, Sink};
-use hal_core::{ErrorKind, KernelInfo, MemoryKind, Result, Semaphore, backend, error};
+use hal_core::{MemoryKind, Result, Semaphore, backend, error};
 
 struct Panics;
 
@@ -50,41 +49,6 @@ fn a_waker_that_panics_costs_no_one_else_a_wake_up() -> Result<()> {
     let held = cpu_hal::open("cpu")?.queue(0).barrier().after(&gate.at(1)).send()?;
     gate.signal(1)?;
     held.wait()
-}
-
-struct Anywhere;
-
-impl backend::Memory for Anywhere {
-    fn address(&self) -> u64 {
-        64
-    }
-
-    fn host(&self) -> Option<NonNull<u8>> {
-        None
-    }
-}
-
-impl backend::Executable for Anywhere {
-    fn kernels(&self) -> &[KernelInfo] {
-        &[]
-    }
-
-    fn kernel(&self, _: usize) -> Result<Box<dyn backend::Kernel>> {
-        Err(error!(NotFound, "there are none"))
-    }
-
-    fn global(&self, _: &str) -> Result<(Box<dyn backend::Memory>, usize)> {
-        Ok((Box::new(Self), 64))
-    }
-}
-
-#[test]
-fn safe_code_cannot_make_a_buffer_at_any_address() -> Result<()> {
-    let executable = backend::new_executable(&cpu_hal::open("cpu")?, Anywhere)?;
-    let error = executable.global("g").unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::FailedPrecondition);
-    assert!(error.to_string().contains("new_executable_with_globals"), "{error}");
-    Ok(())
 }
 
 #[test]

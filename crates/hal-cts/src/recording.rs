@@ -150,6 +150,13 @@ impl Place {
         self.slice(4 * index..4 * index + 4)
     }
 
+    pub(crate) fn overwrite(&self) -> Operand<'_> {
+        match self {
+            Self::Direct(buffer) => buffer.overwrite(),
+            Self::Slot(slot) => slot.overwrite(),
+        }
+    }
+
     pub(crate) fn read(&self) -> Operand<'_> {
         match self {
             Self::Direct(buffer) => buffer.read(),

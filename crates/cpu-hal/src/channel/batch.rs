@@ -11,7 +11,7 @@ use hal_core::{Result, ensure};
 use super::Rank;
 use super::mail::Lane;
 use super::reduce::reduce;
-use crate::memory::Transfers;
+use crate::transfer;
 
 #[derive(Clone)]
 pub(super) struct Message {
@@ -24,12 +24,12 @@ pub(super) struct Message {
 
 /// # Safety
 ///
-/// The calls' extents are valid memory that `transfers` guards.
-pub(super) unsafe fn run(us: &Rank, calls: &[CollectiveCall], transfers: &Transfers) -> Result<()> {
+/// The calls' extents are valid memory, which the submission has claimed.
+pub(super) unsafe fn run(us: &Rank, calls: &[CollectiveCall]) -> Result<()> {
     let (mut sent, mut wanted, mut counts) = (Vec::new(), Vec::new(), Vec::new());
     for call in calls {
         // SAFETY: the caller's contract.
-        let bytes = Arc::new(unsafe { transfers.read(call.send) });
+        let bytes = Arc::new(unsafe { transfer::read(call.send) });
         let message = Message { rank: us.rank, op: call.op, len: longer_side(call), bytes };
         let (lane, targets, sources) = match call.op {
             CollectiveOp::SendRecv { to, from } => {
@@ -52,7 +52,7 @@ pub(super) unsafe fn run(us: &Rank, calls: &[CollectiveCall], transfers: &Transf
         let messages: Vec<_> = received.by_ref().take(count).collect();
         let bytes = result(us.rank, call, &messages).map_err(|error| mail.fail(error))?;
         // SAFETY: the caller's contract.
-        unsafe { transfers.write(call.recv, &bytes) };
+        unsafe { transfer::write(call.recv, &bytes) };
     }
     Ok(())
 }

@@ -14,8 +14,7 @@ use hal_core::{Channel, Device, Result, ensure};
 
 use self::mail::{Lane, Mail, Route};
 use crate::device::CpuDevice;
-use crate::execute::{Operation, Run};
-use crate::memory::Transfers;
+use crate::execute::{NativeOp, Run};
 
 const MAX_RANKS: usize = 1024;
 
@@ -68,8 +67,12 @@ pub fn channels_with_timeout(devices: &[Device], timeout: Duration) -> Result<Ve
     );
     devices.iter().try_for_each(CpuDevice::check)?;
     let (group, count) = (Group::new(timeout), count as u32);
-    let channel = |(device, rank)| {
-        backend::new_channel(device, Arc::new(Rank { group: group.clone(), rank, count }))
+    let channel = |(device, rank): (&Device, u32)| {
+        let shares_device = devices.iter().filter(|other| *other == device).count() > 1;
+        backend::new_channel(
+            device,
+            Arc::new(Rank { group: group.clone(), rank, count, shares_device }),
+        )
     };
     Ok(devices.iter().zip(0..).map(channel).collect())
 }
@@ -100,6 +103,8 @@ struct Rank {
     group: Arc<Group>,
     rank: u32,
     count: u32,
+    /// Whether another rank of the group is on the same device, and so must run beside it.
+    shares_device: bool,
 }
 
 impl Rank {
@@ -136,8 +141,12 @@ unsafe impl backend::Channel for Rank {
         members.sort_by_key(|member| (member.key, member.rank));
         Ok(members.iter().position(|member| member.rank == self.rank).map(|rank| {
             let group = members[0].proposed.clone();
-            Arc::new(Self { group, rank: rank as u32, count: members.len() as u32 }) as _
+            Arc::new(Self { group, rank: rank as u32, count: members.len() as u32, ..*self }) as _
         }))
+    }
+
+    fn is_independent(&self) -> bool {
+        self.shares_device
     }
 
     fn begin(&self) -> Result<()> {
@@ -145,7 +154,7 @@ unsafe impl backend::Channel for Rank {
     }
 
     fn lower(self: Arc<Self>, group: CollectiveGroup) -> Result<Box<dyn Any + Send + Sync>> {
-        Ok(Box::new(Operation(Box::new(Lowered { rank: self, group }))))
+        Ok(Box::new(NativeOp(Box::new(Lowered { rank: self, group }))))
     }
 }
 
@@ -162,9 +171,9 @@ struct Lowered {
 }
 
 impl Run for Lowered {
-    unsafe fn run(&self, operands: &[Extent], transfers: &Transfers) -> Result<()> {
+    unsafe fn run(&self, operands: &[Extent]) -> Result<()> {
         // SAFETY: the calls name only the operands.
-        let run = |calls: &Vec<_>| unsafe { batch::run(&self.rank, calls, transfers) };
+        let run = |calls: &Vec<_>| unsafe { batch::run(&self.rank, calls) };
         self.group.batches(operands).iter().try_for_each(run)
     }
 }

@@ -148,7 +148,7 @@ impl Code for Export {
         let (mut bindings, mut lengths) = <(SmallVec<[_; 16]>, SmallVec<[_; 16]>)>::default();
         for argument in &launch.arguments {
             match *argument {
-                Argument::Value(bytes) => constants.push(bytemuck::pod_read_unaligned(bytes)),
+                Argument::Value(bytes, _) => constants.push(bytemuck::pod_read_unaligned(bytes)),
                 Argument::Buffer(extent) => {
                     bindings.push(pointer(extent));
                     lengths.push(extent.len);

@@ -39,6 +39,9 @@ pub(crate) struct Unassigned(Mutex<Option<Vec<CUdevResource>>>);
 impl Unassigned {
     /// The context for a queue with `options`. The `primary` one must be current.
     pub(crate) fn place(&self, primary: &Context, options: &QueueOptions) -> Result<Context> {
+        if *options == QueueOptions::new() {
+            return Ok(primary.clone());
+        }
         let mut highest = 0;
         // SAFETY: this only writes its results.
         unsafe { call!(primary.api(), cuCtxGetStreamPriorityRange(&mut 0, &raw mut highest)) }?;

@@ -3,11 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 
+use hal_core::backend::Access;
 use hal_core::{Error, Result, ensure, error};
 use object::elf::{self, FileHeader64, SectionHeader64, SectionType};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym, SymbolTable};
 use object::{LittleEndian as LE, SectionIndex};
 
+use super::Symbols;
 use super::bytes::{first, range, record};
 use super::module::{Contents, Entry, SharedMemoryUse, is_device_runtime};
 
@@ -34,8 +36,10 @@ type Header = FileHeader64<LE>;
 pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
     let cubin = Cubin::parse(bytes)?;
     cubin.check_bounds()?;
+    let entries = cubin.entries()?;
     Ok(Contents {
-        entries: cubin.entries()?,
+        symbols: cubin.symbols(&entries)?,
+        entries,
         architectures: vec![cubin.architecture()?],
         ptx_version: None,
         calls_device_runtime: cubin.calls_device_runtime(),
@@ -144,6 +148,34 @@ impl<'a> Cubin<'a> {
             entries.push(entry);
         }
         Ok(entries)
+    }
+
+    /// Machine code does not show which kernel uses which global, so each may write all that can be.
+    fn symbols(&self, kernels: &[Entry]) -> Result<Symbols> {
+        const ALL: &[u8] = b"";
+        let mut symbols = Symbols::default();
+        kernels.iter().for_each(|kernel| symbols.add(kernel.symbol.as_bytes(), ALL, None));
+        let names = self
+            .sections
+            .section(self.header.section_strings_index(LE, self.bytes).map_err(corrupt)?);
+        let names = self.data(names.map_err(corrupt)?)?;
+        let mut name_bytes = 0;
+        for (index, symbol) in self.symbols.enumerate().filter(|(_, it)| it.st_size(LE) > 0) {
+            let section = self.symbols.symbol_section(LE, symbol, index).ok().flatten();
+            let Some(section) = section.and_then(|it| self.sections.section(it).ok()) else {
+                continue;
+            };
+            let access = match &names[section.sh_name(LE) as usize..] {
+                name if name.starts_with(b".nv.global") => Access::MayWrite,
+                name if name.starts_with(b".nv.constant3\0") => Access::Read,
+                _ => continue,
+            };
+            let name = self.symbols.symbol_name(LE, symbol).map_err(corrupt)?;
+            name_bytes += name.len();
+            ensure!(name_bytes <= self.bytes.len(), InvalidArgument, "its globals' names overlap");
+            symbols.add(ALL, name, Some(access));
+        }
+        Ok(symbols)
     }
 
     /// The sections of code that have a section of shared memory with no variable in it. In a file

@@ -127,6 +127,7 @@ impl Union {
         all.architectures.extend(contents.architectures);
         all.ptx_version = all.ptx_version.max(contents.ptx_version);
         all.calls_device_runtime |= contents.calls_device_runtime;
+        all.symbols.merge(contents.symbols);
         for entry in contents.entries {
             let position = *self.positions.entry(entry.symbol.clone()).or_insert(all.entries.len());
             match all.entries.get_mut(position) {
@@ -157,6 +158,16 @@ pub(super) fn is_fatbin(bytes: &[u8]) -> bool {
 /// Forgets what differs between two builds of a kernel, since the driver may pick either.
 fn keep_common(known: &mut Entry, other: &Entry) {
     known.param_sizes.take_if(|sizes| other.param_sizes.as_ref() != Some(sizes));
+    if known.param_sizes.is_none() {
+        known.param_uses.clear();
+    } else if known.param_uses.is_empty() {
+        known.param_uses.clone_from(&other.param_uses);
+    }
+    for (usage, other) in known.param_uses.iter_mut().zip(&other.param_uses) {
+        usage.kind.take_if(|kind| other.kind != Some(*kind));
+        usage.stores_through.extend(&other.stores_through);
+        usage.escapes |= other.escapes;
+    }
     known.required_threads.take_if(|size| other.required_threads != Some(*size));
     known.max_threads.take_if(|size| other.max_threads != Some(*size));
     if other.needs.grid_in_clusters {

@@ -37,9 +37,9 @@ mod iree;
 mod module;
 mod ptx;
 mod rewrite;
+mod symbols;
 #[cfg(test)]
 mod tests;
-mod tokens;
 
 use std::collections::HashSet;
 use std::ffi::CString;
@@ -50,6 +50,7 @@ pub use self::format::Format;
 use self::module::{Code, Entry};
 pub(crate) use self::module::{Module, Needs, SharedMemoryUse};
 use self::rewrite::{early, twins};
+pub(crate) use self::symbols::Symbols;
 
 /// A checked executable: its code, and what it says about its kernels.
 #[derive(Debug)]
@@ -109,12 +110,15 @@ impl Image {
     /// Rewrites what it can of the code for [early] launch.
     pub(crate) fn for_early_launch(mut self) -> Self {
         let rewrite = |module: &mut Module| {
-            let text = module.ptx().and_then(early::rewrite);
-            text.map(|text| module.code = Code::new(&text)).is_some()
+            let (text, kernels) = early::rewrite(module.ptx()?)?;
+            module.code = Code::new(&text);
+            Some(kernels)
         };
         let rewritten: Vec<_> = self.modules.iter_mut().map(rewrite).collect();
         for export in &mut self.exports {
-            export.needs.early_launch = rewritten[export.module];
+            let kernels = rewritten[export.module].as_ref();
+            export.needs.early_launch =
+                kernels.is_some_and(|it| it.contains(export.symbol.as_bytes()));
         }
         self
     }
@@ -177,6 +181,7 @@ impl Export {
             entry.check_workgroup_size(size)?;
         }
         info.cluster_size = entry.cluster;
+        info.param_uses.clone_from(&entry.param_uses);
         Ok(Self { module, symbol, twin: None, info, needs: entry.needs })
     }
 }

@@ -3,9 +3,9 @@
 use std::ffi::c_void;
 use std::fmt;
 
-use hal_core::{Result, ensure, error};
+use hal_core::{ParamUse, Result, ensure, error};
 
-use super::{Format, cubin, fatbin, ptx};
+use super::{Format, Symbols, cubin, fatbin, ptx};
 
 /// Threads per workgroup on every CUDA device, in all and along z.
 const MAX_THREADS: u32 = 1024;
@@ -20,6 +20,7 @@ pub(crate) struct Module {
     pub(crate) architectures: Vec<String>,
     /// Also for explaining a failed load, since the driver does provide a few of those functions.
     pub(crate) calls_device_runtime: bool,
+    pub(crate) symbols: Symbols,
 }
 
 impl Module {
@@ -33,8 +34,9 @@ impl Module {
             }
             other => return Err(error!(InvalidArgument, "expected code, found an {other}")),
         };
-        let Contents { entries, architectures, ptx_version, calls_device_runtime } = contents;
-        Ok((Self { code, ptx_version, architectures, calls_device_runtime }, entries))
+        let Contents { entries, architectures, ptx_version, calls_device_runtime, symbols } =
+            contents;
+        Ok((Self { code, ptx_version, architectures, calls_device_runtime, symbols }, entries))
     }
 
     /// Its text, if it is PTX.
@@ -77,6 +79,7 @@ pub(super) struct Contents {
     pub(super) architectures: Vec<String>,
     pub(super) ptx_version: Option<(u32, u32)>,
     pub(super) calls_device_runtime: bool,
+    pub(super) symbols: Symbols,
 }
 
 /// Whether a function that the code calls but does not define is one of `libcudadevrt`'s.
@@ -112,6 +115,8 @@ pub(super) struct Entry {
     pub(super) symbol: String,
     /// In bytes, or `None` if the code does not tell.
     pub(super) param_sizes: Option<Vec<u32>>,
+    /// Empty unless it is PTX.
+    pub(super) param_uses: Vec<ParamUse>,
     /// The only workgroup size that it runs with.
     pub(super) required_threads: Option<[u32; 3]>,
     /// A workgroup may have any shape with no more threads than this one.

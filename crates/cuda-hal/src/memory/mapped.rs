@@ -17,7 +17,7 @@ use cuda_driver_sys::{
 use hal_core::backend::{self, Extent};
 use hal_core::{ErrorKind, Result};
 
-use super::location;
+use super::{Allocator, location};
 use crate::driver::{Context, Owned, call, get};
 
 const READ_WRITE: CUmemAccess_flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
@@ -26,7 +26,7 @@ const DESCRIPTOR: Sharing = Sharing::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 type Pages = Owned<CUmemGenericAllocationHandle>;
 
-pub(crate) struct Reservation(Arc<Addresses>);
+struct Reservation(Arc<Addresses>);
 
 struct Addresses {
     extent: Extent,
@@ -37,23 +37,65 @@ struct Addresses {
 
 /// Pages at some of a reservation's addresses.
 #[cfg_attr(not(unix), expect(dead_code, reason = "only Unix shares pages"))]
-pub(crate) struct Mapped {
+struct Mapped {
     extent: Extent,
     pages: Pages,
-    is_shareable: bool,
+
     addresses: Arc<Addresses>,
+}
+
+impl backend::VirtualMemory for Allocator {
+    fn reserve(&self, len: usize) -> Result<Box<dyn backend::Reservation>> {
+        Ok(Box::new(self.context.with(|| Reservation::new(self, len))?))
+    }
+}
+
+#[cfg(unix)]
+impl backend::SharedMemory for Allocator {
+    fn page_len(&self) -> Result<usize> {
+        self.context.with(|| page_len(self))
+    }
+
+    fn allocate_shareable(&self, len: usize) -> Result<Box<dyn backend::Shareable>> {
+        let capacity = self.gpu.info.memory;
+        hal_core::ensure!(
+            len as u64 <= capacity,
+            ResourceExhausted,
+            "the GPU has only {capacity} bytes"
+        );
+        self.context.with(|| {
+            let addresses = Reservation::new(self, len)?;
+            Ok(Box::new(addresses.map(addresses.create(len, DESCRIPTOR)?, 0..len, READ_WRITE)?)
+                as _)
+        })
+    }
+
+    unsafe fn import_shared(
+        &self,
+        descriptor: BorrowedFd<'_>,
+        len: usize,
+        permission: hal_core::Permission,
+    ) -> Result<Box<dyn backend::Memory>> {
+        // SAFETY: the caller's contract is the same.
+        let import = || unsafe { Reservation::new(self, len)?.back_shared(descriptor, permission) };
+        Ok(Box::new(self.context.with(import)?))
+    }
+}
+
+fn page_len(allocator: &Allocator) -> Result<usize> {
+    let properties = properties(allocator.ordinal(), Sharing::CU_MEM_HANDLE_TYPE_NONE);
+    let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+    // SAFETY: this only writes its result.
+    unsafe { get!(allocator.context.api(), cuMemGetAllocationGranularity(&properties, least)) }
 }
 
 /// Its methods need the context to be current.
 impl Reservation {
-    pub(crate) fn new(context: &Context, ordinal: i32, len: usize) -> Result<Self> {
-        let api = context.api();
-        let properties = properties(ordinal, Sharing::CU_MEM_HANDLE_TYPE_NONE);
-        let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        // SAFETY: this only writes its result.
-        let page_len = unsafe { get!(api, cuMemGetAllocationGranularity(&properties, least)) }?;
+    fn new(allocator: &Allocator, len: usize) -> Result<Self> {
+        let (context, ordinal) = (&allocator.context, allocator.ordinal());
+        let (api, page_len) = (context.api(), page_len(allocator)?);
         let len = len.next_multiple_of(page_len);
-        // SAFETY: as above.
+        // SAFETY: this only writes its result.
         let address = unsafe { get!(api, cuMemAddressReserve(len, 0, 0, 0)) };
         // The length is whole pages, so it can be invalid only by being too large.
         let address = address.map_err(|error| match error.kind() {
@@ -64,22 +106,13 @@ impl Reservation {
         Ok(Self(Arc::new(Addresses { extent, page_len, ordinal, context: context.clone() })))
     }
 
-    /// Backs all of it with new pages that other processes can import.
-    #[cfg(unix)]
-    pub(crate) fn back_shareable(self) -> Result<Mapped> {
-        let all = 0..self.0.extent.len;
-        let mut mapped = self.map(self.create(all.len(), DESCRIPTOR)?, all, READ_WRITE)?;
-        mapped.is_shareable = true;
-        Ok(mapped)
-    }
-
     /// Backs all of it with pages that were shared.
     ///
     /// # Safety
     ///
     /// The descriptor is one that the driver exported.
     #[cfg(unix)]
-    pub(crate) unsafe fn back_shared(
+    unsafe fn back_shared(
         self,
         descriptor: BorrowedFd<'_>,
         permission: hal_core::Permission,
@@ -120,7 +153,7 @@ impl Reservation {
             Extent { address: self.0.extent.address + range.start as u64, len: range.len() };
         // SAFETY: the driver checks that the addresses are reserved, and not mapped.
         unsafe { call!(api, cuMemMap(extent.address, extent.len, 0, pages.raw(), 0)) }?;
-        let mapped = Mapped { extent, pages, is_shareable: false, addresses: self.0.clone() };
+        let mapped = Mapped { extent, pages, addresses: self.0.clone() };
         let access = CUmemAccessDesc { location: location(self.0.ordinal), flags };
         // SAFETY: they are mapped now, and there is one description.
         unsafe { call!(api, cuMemSetAccess(extent.address, extent.len, &access, 1)) }?;
@@ -168,9 +201,11 @@ impl backend::Memory for Mapped {
     fn host(&self) -> Option<NonNull<u8>> {
         None
     }
+}
 
-    #[cfg(unix)]
-    fn share(&self) -> Option<Result<OwnedFd>> {
+#[cfg(unix)]
+impl backend::Shareable for Mapped {
+    fn share(&self) -> Result<OwnedFd> {
         let context = self.pages.context();
         let mut number: std::ffi::c_int = -1;
         // SAFETY: for this type of handle the driver writes a descriptor, which is the caller's.
@@ -182,7 +217,7 @@ impl backend::Memory for Mapped {
             )?;
             Ok(OwnedFd::from_raw_fd(number))
         };
-        self.is_shareable.then(|| context.with(export))
+        context.with(export)
     }
 }
 

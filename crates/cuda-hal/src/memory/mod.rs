@@ -8,6 +8,7 @@ mod pools;
 
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
+use std::sync::{Arc, Mutex};
 
 use cuda_driver_sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
@@ -15,20 +16,19 @@ use cuda_driver_sys::{
     CUpointer_attribute,
 };
 use hal_core::backend::Extent;
-use hal_core::{DeviceInfo, MemoryKind, Result, backend, ensure, error};
+use hal_core::{MemoryKind, Result, backend, ensure, error};
 
-use self::mapped::Reservation;
 use self::pools::Pools;
 use crate::driver::{Context, Owned, call, get};
+use crate::gpu::Gpu;
 
 /// Its methods need the context to be current.
 pub(crate) struct Allocator {
     context: Context,
     pools: Option<Pools>,
-    ordinal: i32,
-    capacity: u64,
-    /// Without this, the host crashes if it touches managed memory while any kernel runs.
-    concurrent_managed_access: bool,
+    gpu: Arc<Gpu>,
+    /// Whether copies straight from each other GPU arrive whole, once that has been tried.
+    peers: Mutex<Vec<(i32, bool)>>,
 }
 
 /// Memory that stays valid for as long as `_owner` lives.
@@ -40,20 +40,14 @@ pub(crate) struct Memory<Owner> {
 }
 
 impl Allocator {
-    pub(crate) fn new(context: &Context, info: &DeviceInfo, pools: bool) -> Result<Self> {
-        let ordinal = info.ordinal as i32;
-        let has_pools = info.properties.get("memory_pools").is_some_and(|&it| it != 0);
-        let pools = (pools && has_pools).then(|| context.with(|| Pools::new(context, ordinal)));
-        Ok(Self {
-            context: context.clone(),
-            pools: pools.transpose()?,
-            ordinal,
-            capacity: info.memory,
-            concurrent_managed_access: info
-                .properties
-                .get("concurrent_managed_access")
-                .is_some_and(|&it| it != 0),
-        })
+    pub(crate) fn new(context: &Context, gpu: &Arc<Gpu>, pools: bool) -> Result<Self> {
+        let make_pools = || context.with(|| Pools::new(context, gpu.info.ordinal as i32));
+        let pools = (pools && gpu.has_memory_pools).then(make_pools).transpose()?;
+        Ok(Self { context: context.clone(), pools, gpu: gpu.clone(), peers: Mutex::default() })
+    }
+
+    fn ordinal(&self) -> i32 {
+        self.gpu.info.ordinal as i32
     }
 
     pub(crate) fn allocate(
@@ -63,7 +57,7 @@ impl Allocator {
     ) -> Result<Box<dyn backend::Memory>> {
         let context = &self.context;
         let api = context.api();
-        let capacity = self.capacity;
+        let capacity = self.gpu.info.memory;
         let fits = kind == MemoryKind::Pinned || len as u64 <= capacity;
         ensure!(fits, ResourceExhausted, "the GPU has only {capacity} bytes");
         // SAFETY: each allocation is new, and is paired with its own kind of free.
@@ -85,7 +79,7 @@ impl Allocator {
                     )?;
                     pinned(context, host, len, Owned::new(context, host, api.cuMemFreeHost))
                 }
-                (MemoryKind::Managed, _) if self.concurrent_managed_access => {
+                (MemoryKind::Managed, _) if self.gpu.has_concurrent_managed_access => {
                     let address = get!(
                         api,
                         cuMemAllocManaged(len, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL.0)
@@ -157,7 +151,7 @@ impl Allocator {
         let owner = self
             .attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, byte)
             .map_err(|error| error.context(format_args!("{byte:#x} is not CUDA memory")))?;
-        let ours = self.ordinal as u64;
+        let ours = self.ordinal() as u64;
         ensure!(
             owner == ours || self.is_on_host(byte) || self.is_managed(byte),
             InvalidArgument,
@@ -173,10 +167,6 @@ impl Allocator {
         // SAFETY: every caller's attribute fits, and any address may be asked about.
         unsafe { call!(self.context.api(), cuPointerGetAttribute(out, which, address)) }?;
         Ok(value)
-    }
-
-    pub(crate) fn reserve(&self, len: usize) -> Result<Reservation> {
-        Reservation::new(&self.context, self.ordinal, len)
     }
 
     pub(crate) fn available(&self) -> Result<u64> {

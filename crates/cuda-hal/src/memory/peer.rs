@@ -1,11 +1,16 @@
 //! Copies from one GPU's memory straight to another's.
 
+use std::sync::PoisonError;
+
 use cuda_driver_sys::CUresult;
-use hal_core::Result;
-use hal_core::backend::Extent;
+use hal_core::backend::{Extent, Memory};
+use hal_core::{MemoryKind, Result};
 
 use super::Allocator;
 use crate::driver::{Owned, call, get};
+
+/// How many bytes are copied to find out whether a link works.
+const PROBE: usize = 1 << 16;
 
 impl Allocator {
     /// # Safety
@@ -16,38 +21,78 @@ impl Allocator {
         target: Extent,
         peer: &Self,
         source: Extent,
-    ) -> Option<Result<()>> {
-        let copy = || {
+    ) -> Result<bool> {
+        let is_direct =
+            self.ordinal() == peer.ordinal() || (self.trusts(peer)? && self.connect(peer)?);
+        if is_direct {
+            // SAFETY: the caller vouches for the extents.
+            unsafe { self.copy(target.address, peer, source.address, target.len) }?;
+        }
+        Ok(is_direct)
+    }
+
+    /// Whether a trial copy from `peer` arrived whole. With the IOMMU on, the driver allows copies
+    /// over PCIe that silently deliver other bytes.
+    fn trusts(&self, peer: &Self) -> Result<bool> {
+        let mut peers = self.peers.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&(_, works)) = peers.iter().find(|(known, _)| *known == peer.ordinal()) {
+            return Ok(works);
+        }
+        let works = self.probe(peer)?;
+        peers.push((peer.ordinal(), works));
+        Ok(works)
+    }
+
+    fn probe(&self, peer: &Self) -> Result<bool> {
+        let allocate = |on: &Self, kind| on.context.with(|| on.allocate(kind, PROBE));
+        let (theirs, ours) =
+            (allocate(peer, MemoryKind::Device)?, allocate(self, MemoryKind::Device)?);
+        if !self.connect(peer)? {
+            return Ok(false);
+        }
+        let pinned = allocate(self, MemoryKind::Pinned)?;
+        let host = pinned.host().expect("pinned memory is on the host").as_ptr();
+        let pattern: Vec<u8> = (0..PROBE).map(|index| (index % 251) as u8).collect();
+        let copy = |on: &Self, target: &dyn Memory, from: &Self, source: &dyn Memory| {
+            // SAFETY: all three blocks are ours, and have that length.
+            unsafe { on.copy(target.address(), from, source.address(), PROBE) }
+        };
+        // SAFETY: the host touches the pinned block only between copies, which wait for their end.
+        unsafe {
+            host.write_bytes(0, PROBE);
+            copy(self, &*ours, self, &*pinned)?;
+            host.copy_from(pattern.as_ptr(), PROBE);
+            copy(peer, &*theirs, peer, &*pinned)?;
+            copy(self, &*ours, peer, &*theirs)?;
+            copy(self, &*pinned, self, &*ours)?;
+            Ok(std::slice::from_raw_parts(host, PROBE) == pattern)
+        }
+    }
+
+    /// Copies from memory that `from` reaches to memory that this GPU does, and waits for that.
+    ///
+    /// # Safety
+    ///
+    /// Both have `len` valid bytes, which nothing else writes meanwhile.
+    unsafe fn copy(&self, target: u64, from: &Self, source: u64, len: usize) -> Result<()> {
+        let (api, ours, theirs) = (self.context.api(), self.context.raw(), from.context.raw());
+        self.context.with(|| {
             let stream = Owned::stream(&self.context)?;
-            let (ours, theirs) = (self.context.raw(), peer.context.raw());
-            // SAFETY: the caller vouches for the extents, and the copy ends before this returns.
+            let raw = stream.raw();
+            // SAFETY: the caller vouches for the memory, and the copy ends before this returns.
             unsafe {
-                call!(
-                    self.context.api(),
-                    cuMemcpyPeerAsync(
-                        target.address,
-                        ours,
-                        source.address,
-                        theirs,
-                        target.len,
-                        stream.raw()
-                    )
-                )
+                match ours == theirs {
+                    true => call!(api, cuMemcpyAsync(target, source, len, raw)),
+                    false => call!(api, cuMemcpyPeerAsync(target, ours, source, theirs, len, raw)),
+                }
             }?;
             stream.synchronize()
-        };
-        match self.connect(peer) {
-            Ok(is_connected) => is_connected.then(|| self.context.with(copy)),
-            Err(error) => Some(Err(error)),
-        }
+        })
     }
 
     /// Lets this GPU reach `peer`'s memory, if it can. The driver's copy is right without that too,
     /// as it is for growable and shared buffers, but may then pass through the host.
     fn connect(&self, peer: &Self) -> Result<bool> {
-        if self.ordinal == peer.ordinal {
-            return Ok(true);
-        }
         let api = self.context.api();
         // SAFETY: this only writes its result.
         if unsafe {
@@ -66,7 +111,7 @@ impl Allocator {
             _ => self.context.check("cuCtxEnablePeerAccess", code)?,
         }
         peer.context
-            .with(|| peer.pools.iter().try_for_each(|pools| pools.open_to(self.ordinal)))?;
+            .with(|| peer.pools.iter().try_for_each(|pools| pools.open_to(self.ordinal())))?;
         Ok(true)
     }
 }

@@ -18,7 +18,7 @@ type WriteWord<'a> = &'a dyn Fn(&mut Recorder, usize);
 fn graph_of(order: Order, record: fn(&mut Recorder, WriteWord<'_>)) -> Vec<Vec<usize>> {
     let (outcome, fake) = with_fake(None, move || {
         let device = open("cuda?mode=graph", &[])?;
-        let (kernel, buffer) = (step(&device)?, device.allocate(1024)?);
+        let (kernel, buffer) = (step(&device)?, device.allocate_uninit(1024)?);
         let mut rec = device.record_reusable().with_order(order);
         record(&mut rec, &|rec, word| write_word(rec, &kernel, &buffer, word).unwrap());
         device.queue(0).submit(&rec.finish()?).send()?.wait()
@@ -75,8 +75,9 @@ fn a_wide_barrier_costs_an_edge_for_each_command() {
 fn only_the_nodes_of_a_changed_slot_are_repointed() {
     let (outcome, fake) = with_fake(None, || {
         let device = open("cuda?mode=graph", &[])?;
-        let (kernel, fixed) = (step(&device)?, device.allocate(4)?);
-        let [a, b, c] = [device.allocate(4)?, device.allocate(4)?, device.allocate(4)?];
+        let (kernel, fixed) = (step(&device)?, device.allocate_uninit(4)?);
+        let [a, b, c] =
+            [device.allocate_uninit(4)?, device.allocate_uninit(4)?, device.allocate_uninit(4)?];
         let mut rec = device.record_reusable();
         let (input, output) = (rec.slot(4), rec.slot(4));
         rec.fill(input, 1u32)?;
@@ -104,7 +105,7 @@ fn early_launch_survives_barriers() {
     let (outcome, fake) = with_fake(None, || {
         let device = open("cuda", &[])?;
         let early = step(&device)?.with_early_launch()?;
-        let buffer = device.allocate(8)?;
+        let buffer = device.allocate_uninit(8)?;
         let mut rec = device.record_reusable().with_order(Order::Explicit);
         for width in [1, 1, 2, 1] {
             (0..width).try_for_each(|word| write_word(&mut rec, &early, &buffer, word))?;
@@ -127,7 +128,7 @@ fn layers_in_which_all_read_all_take_a_few_edges_for_each_kernel() {
     let (outcome, fake) = with_fake(None, || {
         let device = open("cuda", &[])?;
         let kernel = step(&device)?;
-        let sides = [device.allocate(4 * WIDTH)?, device.allocate(4 * WIDTH)?];
+        let sides = [device.allocate_uninit(4 * WIDTH)?, device.allocate_uninit(4 * WIDTH)?];
         let mut rec = device.record_reusable();
         for (layer, word) in (0..10).flat_map(|layer| (0..WIDTH).map(move |word| (layer, word))) {
             let output = sides[1 - layer % 2].slice(4 * word..4 * word + 4)?;
@@ -180,15 +181,15 @@ fn a_graph_is_built_again_only_when_memory_of_a_long_transfer_was_released() {
         unsafe { rec.dispatch(&step(device)?, 1, args![argument, 0u32]) }
     };
     with_builds(record, |device, builds| {
-        let mut table = (0..5).map(|_| device.allocate(LONG)).collect::<Result<Vec<_>>>()?;
+        let mut table = (0..5).map(|_| device.allocate_uninit(LONG)).collect::<Result<Vec<_>>>()?;
         assert!(builds(&table));
         for (slot, is_tracked) in [true, true, true, false, false].into_iter().enumerate() {
             assert!(!builds(&table));
-            table[slot] = device.allocate(LONG)?;
+            table[slot] = device.allocate_uninit(LONG)?;
             assert_eq!(builds(&table), is_tracked, "slot {slot}");
         }
-        (0..5000).try_for_each(|_| device.allocate(4).map(drop))?;
-        let first = std::mem::replace(&mut table[0], device.allocate(LONG)?);
+        (0..5000).try_for_each(|_| device.allocate_uninit(4).map(drop))?;
+        let first = std::mem::replace(&mut table[0], device.allocate_uninit(LONG)?);
         assert!(!builds(&table));
         drop(first);
         assert!(builds(&table));
@@ -199,14 +200,14 @@ fn a_graph_is_built_again_only_when_memory_of_a_long_transfer_was_released() {
 #[test]
 fn an_import_that_comes_back_on_every_step_is_not_built_for_again() {
     fn import_each_step(device: &Device, builds: Builds<'_>) -> Result<()> {
-        let lender = device.allocate(LONG)?;
+        let lender = device.allocate_uninit(LONG)?;
         // SAFETY: the fake runs nothing.
         let import = || unsafe { device.import_device(lender.address()?, LONG, ()) };
         (0..10).try_for_each(|_| import().map(|it| _ = builds(&[it])))
     }
     fn copy<const LEN: usize>(device: &Device, rec: &mut Recorder) -> Result<()> {
         let target = rec.slot(LEN);
-        rec.copy(&device.allocate(LEN)?, target)
+        rec.copy(&device.allocate_uninit(LEN)?, target)
     }
     assert_eq!(with_builds(copy::<4096>, import_each_step).builds, 1);
     assert_eq!(with_builds(copy::<LONG>, import_each_step).builds, 2);
@@ -225,7 +226,7 @@ fn builds_for_new_addresses(
     builds: Builds<'_>,
     count: usize,
 ) -> Result<Vec<bool>> {
-    let all = device.allocate(4 * count)?;
+    let all = device.allocate_uninit(4 * count)?;
     (0..count).map(|word| Ok(builds(&[all.slice(4 * word..)?]))).collect()
 }
 
@@ -250,7 +251,7 @@ fn one_with_host_work_becomes_a_child_once_instances_do_not_keep_up() {
 #[test]
 fn one_that_allocates_or_cannot_be_swapped_keeps_an_instance_for_each_table() {
     fn alternate(device: &Device, builds: Builds<'_>) -> Result<()> {
-        let tables = [[device.allocate(4)?], [device.allocate(4)?]];
+        let tables = [[device.allocate_uninit(4)?], [device.allocate_uninit(4)?]];
         (0..10).for_each(|turn| _ = builds(&tables[turn % 2]));
         Ok(())
     }
@@ -274,7 +275,7 @@ fn a_send_makes_as_many_driver_calls_over_400_allocations_as_over_4() {
             let kernel = step(&device)?;
             let mut rec = device.record_reusable();
             for _ in 0..allocations {
-                write_word(&mut rec, &kernel, &device.allocate(4)?, 0)?;
+                write_word(&mut rec, &kernel, &device.allocate_uninit(4)?, 0)?;
             }
             let commands = rec.finish()?;
             device.queue(0).prepare(&commands).send()?.wait()?;
@@ -366,7 +367,8 @@ fn no_body_is_empty_or_within_another() {
 fn nothing_is_loaded_once_a_kernel_or_a_loop_can_be_running() {
     type Start = fn(&Device, &mut Recorder) -> Result<()>;
     let with_kernel: Start = |device, _| step(device).map(drop);
-    let with_loop: Start = |device, rec| rec.repeat_while(&device.allocate(4)?, 1, |_| Ok(()));
+    let with_loop: Start =
+        |device, rec| rec.repeat_while(&device.allocate_uninit(4)?, 1, |_| Ok(()));
     for start in [with_kernel, with_loop, idle_over_a_slot] {
         let (outcome, _) = with_fake(None, move || {
             let device = open("cuda", &[])?;
@@ -377,7 +379,7 @@ fn nothing_is_loaded_once_a_kernel_or_a_loop_can_be_running() {
             let mut rec = device.record_reusable();
             let slot = rec.slot(4);
             rec.when(slot, |then| then.fill(slot, 0u32))?;
-            let sent = device.queue(0).submit(&rec.finish()?).bind([&device.allocate(4)?]);
+            let sent = device.queue(0).submit(&rec.finish()?).bind([&device.allocate_uninit(4)?]);
             sent.timed().send()?.wait()?;
             Result::<_>::Ok(state().calls[before..].contains(&"cuModuleLoadDataEx"))
         });

@@ -25,13 +25,13 @@ pub use place::DlpackPlace;
 pub use uri::Uri;
 
 pub use crate::ir::{
-    Argument, Branch, Command, CommandList, Descriptor, Dispatch, Extent, Launch, Loop, Native,
-    Region,
+    Access, Argument, Branch, Command, CommandList, Descriptor, Dispatch, Extent, Launch, Loop,
+    Native, Region,
 };
 pub use crate::memory::retry_after_trim;
-pub use crate::record::{Counters, descriptor_arg, record_native};
+pub use crate::record::{Counters, NativeOperation, descriptor_arg};
 pub use crate::unreturned::report_drop_error;
-use crate::{DeviceInfo, KernelInfo, MemoryKind, Occupancy, QueueOptions, Result, error};
+use crate::{DeviceInfo, KernelInfo, MemoryKind, Occupancy, QueueOptions, Result};
 
 /// Lists and opens one kind of device.
 pub trait Driver: Send + Sync {
@@ -55,8 +55,7 @@ pub trait Driver: Send + Sync {
 /// # Safety
 ///
 /// hal-core's safe API trusts the device, and every object it returns, to keep the contracts of
-/// these traits. Fills and copies on different streams may race: that may garble their bytes, but
-/// must not be undefined behaviour.
+/// these traits. In return, it never has two streams run conflicting work at once.
 pub unsafe trait Device: Any + Send + Sync {
     /// The device's identity and limits.
     fn info(&self) -> &DeviceInfo;
@@ -76,36 +75,20 @@ pub unsafe trait Device: Any + Send + Sync {
     /// The bytes stay valid until the result is dropped.
     unsafe fn import(&self, kind: MemoryKind, address: u64, len: usize) -> Result<Box<dyn Memory>>;
 
-    /// Reserves addresses for `len > 0` bytes of device memory, rounded up to whole pages. This is
-    /// the feature [`growable_memory`](crate::Features::growable_memory).
-    fn reserve(&self, _len: usize) -> Result<Box<dyn Reservation>> {
-        Err(error!(Unsupported, "the backend reserves no addresses"))
+    /// Its virtual memory, if it has the feature [`growable_memory`](crate::Features::growable_memory).
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        None
     }
 
-    /// Like [`allocate`](Self::allocate), for device memory that can be [shared](Memory::share).
-    /// This is the feature [`shareable_memory`](crate::Features::shareable_memory).
+    /// Its memory for other processes, if it has the feature
+    /// [`shareable_memory`](crate::Features::shareable_memory).
     #[cfg(unix)]
-    fn allocate_shareable(&self, _len: usize) -> Result<Box<dyn Memory>> {
-        Err(error!(Unsupported, "the backend shares no memory"))
+    fn shared_memory(&self) -> Option<&dyn SharedMemory> {
+        None
     }
 
-    /// Maps `len > 0` bytes of shared memory, which the result keeps alive by itself.
-    ///
-    /// # Safety
-    ///
-    /// The descriptor came from [`Memory::share`] on this device, in any process.
-    #[cfg(unix)]
-    unsafe fn import_shared(
-        &self,
-        _descriptor: BorrowedFd<'_>,
-        _len: usize,
-        _permission: crate::Permission,
-    ) -> Result<Box<dyn Memory>> {
-        Err(error!(Unsupported, "the backend shares no memory"))
-    }
-
-    /// Copies device memory of `peer` straight to this device's, and returns when that has ended.
-    /// With `None`, hal-core takes the bytes through the host.
+    /// Copies device memory of `peer` straight to this device's, and returns `true` once that has
+    /// ended. With `false`, hal-core takes the bytes through the host.
     ///
     /// # Safety
     ///
@@ -116,13 +99,13 @@ pub unsafe trait Device: Any + Send + Sync {
         _target: Extent,
         _peer: &dyn Device,
         _source: Extent,
-    ) -> Option<Result<()>> {
-        None
+    ) -> Result<bool> {
+        Ok(false)
     }
 
-    /// How many bytes of the device's memory no one holds.
-    fn available_memory(&self) -> Result<u64> {
-        Err(error!(Unsupported, "the device does not tell how much of its memory is free"))
+    /// How many bytes of the device's memory no one holds, if it can tell.
+    fn available_memory(&self) -> Result<Option<u64>> {
+        Ok(None)
     }
 
     /// Where DLPack has this device's memory of `kind`, if it has a name for that.
@@ -135,23 +118,12 @@ pub unsafe trait Device: Any + Send + Sync {
         Ok(())
     }
 
-    /// Loads an image without running any of its code on the host.
-    fn load(&self, image: &[u8]) -> Result<Box<dyn Executable>>;
-
-    /// Like [`load`](Self::load), but adapts the kernels that it can so that they always launch
-    /// early. It is called only if the device has [`early_launch`](crate::Features::early_launch).
-    fn load_for_early_launch(&self, image: &[u8]) -> Result<Box<dyn Executable>> {
-        self.load(image)
-    }
-
-    /// Loads an image, running its code on the host if the format needs that.
+    /// Loads compiled kernels.
     ///
     /// # Safety
     ///
-    /// That code is sound.
-    unsafe fn load_trusted(&self, image: &[u8]) -> Result<Box<dyn Executable>> {
-        self.load(image)
-    }
+    /// With [`LoadMode::Trusted`], any code that the image runs on the host is sound.
+    unsafe fn load(&self, image: &[u8], mode: LoadMode) -> Result<Box<dyn Executable>>;
 
     /// Checks a finished command list, and returns whatever should be kept beside it as
     /// [`Work::prepared`]. This is where to refuse a [`Native`] operation of another backend.
@@ -161,13 +133,21 @@ pub unsafe trait Device: Any + Send + Sync {
     /// [`Stream`] that has started none of it. hal-core then runs those through the host.
     fn prepare(&self, commands: &CommandList) -> Result<Box<dyn Any + Send + Sync>>;
 
-    /// Makes a stream that runs independently of the others.
-    fn stream(&self) -> Result<Box<dyn Stream>>;
+    /// Makes a stream that runs independently of the others. The `options` ask only for features
+    /// that the device has.
+    fn stream(&self, options: &QueueOptions) -> Result<Box<dyn Stream>>;
+}
 
-    /// Like [`stream`](Self::stream), with whichever `options` the device's features allow.
-    fn stream_with(&self, _options: &QueueOptions) -> Result<Box<dyn Stream>> {
-        self.stream()
-    }
+/// What [`Device::load`] may do with an image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum LoadMode {
+    /// Load it as it is, and run none of its code on the host.
+    Plain,
+    /// The same, but adapt the kernels that it can so that they always launch early. Only for a
+    /// device with [`early_launch`](crate::Features::early_launch).
+    EarlyLaunch,
+    /// Run its code on the host, if the format needs that.
+    Trusted,
 }
 
 /// A block of memory. It is dropped only once no work uses it.
@@ -178,11 +158,46 @@ pub trait Memory: Send + Sync {
     /// The address by which the host reaches it, if it can. The bytes there are initialized.
     fn host(&self) -> Option<NonNull<u8>>;
 
-    /// A new descriptor for it, if it is from [`Device::allocate_shareable`].
-    #[cfg(unix)]
-    fn share(&self) -> Option<Result<OwnedFd>> {
-        None
+    /// Whether it held only zeros when it was made, so that hal-core need not clear it.
+    fn starts_zeroed(&self) -> bool {
+        false
     }
+}
+
+/// A device's way to separate addresses from the memory behind them.
+pub trait VirtualMemory {
+    /// Reserves addresses for `len > 0` bytes of device memory, rounded up to whole pages.
+    fn reserve(&self, len: usize) -> Result<Box<dyn Reservation>>;
+}
+
+/// A device's way to share memory between processes. Every `len` is whole pages, and not zero.
+#[cfg(unix)]
+pub trait SharedMemory {
+    /// The unit in which memory is shared.
+    fn page_len(&self) -> Result<usize>;
+
+    /// Like [`Device::allocate`], for device memory that can be shared.
+    fn allocate_shareable(&self, len: usize) -> Result<Box<dyn Shareable>>;
+
+    /// Maps all of some shared memory, which the result keeps alive by itself. If that is not `len`
+    /// bytes, it either fails as `InvalidArgument` or maps the first `len`.
+    ///
+    /// # Safety
+    ///
+    /// The descriptor came from [`Shareable::share`] on this device, in any process.
+    unsafe fn import_shared(
+        &self,
+        descriptor: BorrowedFd<'_>,
+        len: usize,
+        permission: crate::Permission,
+    ) -> Result<Box<dyn Memory>>;
+}
+
+/// Memory that other processes can import.
+#[cfg(unix)]
+pub trait Shareable: Memory {
+    /// A new descriptor for it.
+    fn share(&self) -> Result<OwnedFd>;
 }
 
 /// Addresses that memory can be put behind. It is dropped after all of that.
@@ -272,16 +287,21 @@ pub trait Event: Any + Send + Sync {
 }
 
 /// Loaded code.
-pub trait Executable: Send + Sync {
+///
+/// # Safety
+///
+/// Each global is that many bytes of the device's memory, valid while the executable lives. No two
+/// overlap, and nothing but the device's commands touches them.
+pub unsafe trait Executable: Send + Sync {
     /// The kernels, in the image's order.
     fn kernels(&self) -> &[KernelInfo];
 
     /// Makes `kernels()[index]` ready to dispatch.
     fn kernel(&self, index: usize) -> Result<Box<dyn Kernel>>;
 
-    /// A global variable's device memory and its length.
-    fn global(&self, name: &str) -> Result<(Box<dyn Memory>, usize)> {
-        Err(error!(NotFound, "the executable has no global named {name:?}"))
+    /// A global variable's device memory and its length, if it has one of that name.
+    fn global(&self, _name: &str) -> Result<Option<(Box<dyn Memory>, usize)>> {
+        Ok(None)
     }
 }
 
@@ -303,16 +323,34 @@ pub trait Kernel: Any + Send + Sync {
         Ok(())
     }
 
-    /// How many workgroups of this shape run at once on `device`, which is the kernel's. A backend
-    /// that declares [`cooperative_launch`](crate::Features::cooperative_launch) must answer.
-    fn occupancy(&self, _device: &DeviceInfo, _launch: &Launch) -> Result<Occupancy> {
-        Err(error!(Unsupported, "this device has no occupancy queries"))
+    /// The global variables that it may reach without an argument. Each dispatch is ordered by them.
+    fn globals(&self) -> &[GlobalUse] {
+        &[]
     }
 
-    /// See [`Kernel::best_workgroup_threads`](crate::Kernel::best_workgroup_threads).
-    fn best_workgroup_threads(&self, _shared_memory: u32) -> Result<u32> {
-        Err(error!(Unsupported, "this device has no occupancy queries"))
+    /// What tells its occupancy. A device with [`cooperative_launch`](crate::Features::cooperative_launch)
+    /// must have that.
+    fn occupancy(&self) -> Option<&dyn OccupancyQueries> {
+        None
     }
+}
+
+/// A kernel's use of a global variable.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GlobalUse {
+    /// The name that [`Executable::global`] finds it by, if that does at all.
+    pub name: String,
+    /// What the kernel does with it.
+    pub access: Access,
+}
+
+/// How well a kernel fills its device.
+pub trait OccupancyQueries {
+    /// How many workgroups of this shape run at once on `device`, which is the kernel's.
+    fn occupancy(&self, device: &DeviceInfo, launch: &Launch) -> Result<Occupancy>;
+
+    /// See [`Kernel::best_workgroup_threads`](crate::Kernel::best_workgroup_threads).
+    fn best_workgroup_threads(&self, shared_memory: u32) -> Result<u32>;
 }
 
 /// One rank's end of a group that runs collectives.
@@ -329,6 +367,12 @@ pub unsafe trait Channel: Any + Send + Sync {
 
     /// See [`Channel::split`](crate::Channel::split).
     fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Arc<dyn Channel>>>;
+
+    /// Whether its collectives may run beside those of the device's other channels. By default all of
+    /// them run in one order, as NCCL needs.
+    fn is_independent(&self) -> bool {
+        false
+    }
 
     /// A submission that uses the channel is about to be issued. An error fails it unissued.
     fn begin(&self) -> Result<()> {
@@ -354,22 +398,8 @@ pub fn new_driver(driver: impl Driver + 'static) -> crate::Driver {
 
 /// Makes the handle for code that did not come from an image.
 ///
-/// Its kernels must be of the type that `device`'s backend expects. Its
-/// [globals](Executable::global) are refused, since safe code could give them any address.
+/// Its kernels must be of the type that `device`'s backend expects.
 pub fn new_executable(
-    device: &crate::Device,
-    executable: impl Executable + 'static,
-) -> Result<crate::Executable> {
-    crate::Executable::untrusted(device, Box::new(executable))
-}
-
-/// Like [`new_executable`], for code that has global variables.
-///
-/// # Safety
-///
-/// - Each global is that many bytes of `device`'s memory, valid while the executable lives.
-/// - No two globals overlap, and nothing but the device's commands touches them.
-pub unsafe fn new_executable_with_globals(
     device: &crate::Device,
     executable: impl Executable + 'static,
 ) -> Result<crate::Executable> {
@@ -378,7 +408,11 @@ pub unsafe fn new_executable_with_globals(
 
 /// Makes the handle for a channel whose collectives run on `device`.
 pub fn new_channel(device: &crate::Device, channel: Arc<dyn Channel>) -> crate::Channel {
-    crate::Channel { backend: channel, device: device.clone() }
+    let order = match channel.is_independent() {
+        true => crate::memory::Allocation::token(device),
+        false => device.collective_order(),
+    };
+    crate::Channel { backend: channel, order, device: device.clone() }
 }
 
 /// The backend's own object behind `device`, if it is a `T`.

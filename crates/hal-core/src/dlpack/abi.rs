@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 
 use super::DlpackPlace;
-use crate::{Result, ensure, error};
+use crate::{ElementType, Result, ensure, error};
 
 pub(super) const VERSION: [u32; 2] = [1, 0];
 pub(super) const READ_ONLY: u64 = 1;
@@ -74,6 +74,20 @@ impl DataType {
     /// A brain float.
     pub const fn bfloat(bits: u8) -> Self {
         Self { code: 4, bits, lanes: 1 }
+    }
+}
+
+impl From<ElementType> for DataType {
+    fn from(element: ElementType) -> Self {
+        let bits = 8 * element.size() as u8;
+        match element {
+            ElementType::I8 | ElementType::I32 | ElementType::I64 => Self::int(bits),
+            ElementType::U8 | ElementType::U32 | ElementType::U64 => Self::uint(bits),
+            ElementType::F16 | ElementType::F32 | ElementType::F64 => Self::float(bits),
+            ElementType::BF16 => Self::bfloat(bits),
+            ElementType::F8E4M3 => Self { code: 10, bits, lanes: 1 },
+            ElementType::F8E5M2 => Self { code: 12, bits, lanes: 1 },
+        }
     }
 }
 

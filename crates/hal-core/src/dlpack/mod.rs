@@ -33,6 +33,9 @@ pub use crate::backend::DlpackPlace;
 use crate::memory::Loan;
 use crate::{Buffer, Device, MemoryKind, Result, ensure, error};
 
+/// What DLPack promises a consumer of every tensor's data.
+const ALIGNMENT: u64 = 256;
+
 /// A buffer seen as a dense array in row-major order.
 #[derive(Clone, Debug)]
 pub struct Tensor {
@@ -63,7 +66,8 @@ impl Tensor {
     /// # Errors
     ///
     /// It has more dimensions, its elements are not whole bytes, or its size is not the buffer's.
-    pub fn new(buffer: Buffer, data_type: DataType, shape: &[usize]) -> Result<Self> {
+    pub fn new(buffer: Buffer, data_type: impl Into<DataType>, shape: &[usize]) -> Result<Self> {
+        let data_type = data_type.into();
         let (wanted, len) = (byte_len(data_type, shape)?, buffer.len());
         ensure!(
             wanted == len,
@@ -123,7 +127,8 @@ impl Tensor {
     ///
     /// # Errors
     ///
-    /// DLPack has no name for its device, or the buffer cannot be written now.
+    /// DLPack has no name for its device, the buffer cannot be written now, or it does not start at
+    /// a multiple of 256 bytes, as a slice may not.
     pub fn export(&self) -> Result<NonNull<ManagedTensor>> {
         unsafe extern "C" fn deleter(managed: *mut ManagedTensor) {
             // SAFETY: DLPack calls this once, and the export made both pointers from boxes.
@@ -139,7 +144,8 @@ impl Tensor {
     ///
     /// # Errors
     ///
-    /// DLPack has no name for its device, or the buffer cannot be written now.
+    /// DLPack has no name for its device, the buffer cannot be written now, or it does not start at
+    /// a multiple of 256 bytes, as a slice may not.
     pub fn export_unversioned(&self) -> Result<NonNull<UnversionedTensor>> {
         unsafe extern "C" fn deleter(managed: *mut UnversionedTensor) {
             // SAFETY: DLPack calls this once, and the export made both pointers from boxes.
@@ -154,12 +160,18 @@ impl Tensor {
         let place = self.place()?;
         let loan = Loan::new(&self.buffer)?;
         let address = if self.buffer.is_empty() { 0 } else { self.buffer.address()? };
+        // The format has `byte_offset` for the rest, but PyTorch and others ignore that.
+        ensure!(
+            address.is_multiple_of(ALIGNMENT),
+            InvalidArgument,
+            "DLPack needs data that is aligned to {ALIGNMENT} bytes: export the whole buffer and \
+             slice it in the consumer, or export a copy"
+        );
         let on_host = loan.host().filter(|_| place == DlpackPlace::HOST && address != 0);
         let on_device = ptr::with_exposed_provenance_mut(address as usize);
         let shape: Vec<_> = self.shape.iter().map(|&len| len as i64).collect();
         let context = Box::new(Context { _loan: loan, strides: strides(&shape), shape });
         let tensor = RawTensor {
-            // Consumers have been known to ignore `byte_offset`.
             data: on_host.map_or(on_device, NonNull::as_ptr).cast(),
             byte_offset: 0,
             place,
@@ -171,15 +183,15 @@ impl Tensor {
         Ok(Lent { tensor, context: Box::into_raw(context).cast() })
     }
 
-    /// Takes over a writable, dense, row-major tensor that is on `device` or on the host.
+    /// Takes over a dense, row-major tensor that is on `device` or on the host. If it is marked
+    /// read-only, work that would write it is refused.
     ///
     /// A host tensor is [pinned](Device::import_host) unless it is already. Its deleter
     /// is called once the buffer and all work on it are gone, or now on an error.
     ///
     /// # Errors
     ///
-    /// The tensor is read-only, of another major version, not dense and row-major, or on another
-    /// device.
+    /// The tensor is of another major version, not dense and row-major, or on another device.
     ///
     /// # Safety
     ///
@@ -193,14 +205,16 @@ impl Tensor {
         ensure!(major == VERSION[0], Incompatible, "DLPack {major}.{minor} is not version 1");
         // SAFETY: the tensor is valid, and has this layout in version 1.
         let ManagedTensor { flags, tensor, .. } = unsafe { managed.read() };
-        ensure!(flags & READ_ONLY == 0, Unsupported, "the tensor is read-only: import a copy");
+
         // SAFETY: the caller's contract is the same.
-        unsafe { Self::adopt(device, tensor, owner) }
+        let tensor = unsafe { Self::adopt(device, tensor, owner) }?;
+        Ok(if flags & READ_ONLY == 0 { tensor } else { tensor.read_only() })
     }
 
     /// Like [`import`](Self::import), for a capsule named `dltensor`.
     ///
-    /// Such a tensor cannot say that it is read-only. JAX's arrays are: do not write to them.
+    /// Such a tensor cannot say whether it may be written, and JAX's arrays may not. So it is
+    /// read-only: to write one, ask its producer for a versioned capsule.
     ///
     /// # Errors
     ///
@@ -215,6 +229,12 @@ impl Tensor {
     ) -> Result<Self> {
         // SAFETY: the caller's contract is the same.
         unsafe { Self::adopt(device, managed.read().tensor, Owner::Unversioned(managed)) }
+            .map(Self::read_only)
+    }
+
+    fn read_only(self) -> Self {
+        self.buffer.allocation.make_read_only();
+        self
     }
 
     /// # Safety

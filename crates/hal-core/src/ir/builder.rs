@@ -10,7 +10,7 @@ use super::{
     Stored, collectives,
 };
 use crate::kernel::Configured;
-use crate::{Result, ensure, error};
+use crate::{Result, ScalarKind, ensure, error};
 
 const MAX_GROUP_DEPTH: usize = 64;
 
@@ -70,11 +70,11 @@ impl Builder {
     }
 
     /// Passes `bytes` to the next dispatch, and returns where they start among its values.
-    pub(crate) fn value_argument(&mut self, bytes: &[u8]) -> usize {
+    pub(crate) fn value_argument(&mut self, bytes: &[u8], kind: Option<ScalarKind>) -> usize {
         let at = self.list.values.len() - self.next.values;
         self.list.values.extend_from_slice(bytes);
         let own = Indices::tail(&self.list.values[self.next.values..], at);
-        self.list.arguments.push(Stored::Value(own));
+        self.list.arguments.push(Stored::Value(own, kind));
         at
     }
 
@@ -126,10 +126,6 @@ impl Builder {
         }
     }
 
-    pub(super) fn join(&mut self) {
-        self.push(Op::Join);
-    }
-
     pub(crate) fn native(&mut self, name: &str, payload: Arc<dyn Any + Send + Sync>) {
         let native = self.add_native(NativeOp { name: name.into(), payload });
         self.push(Op::Native { native, is_collective: false });
@@ -176,7 +172,9 @@ impl Builder {
         match from.op(index) {
             Op::Dispatch(dispatch) => {
                 self.list.patches.extend_from_slice(&from.patches[dispatch.patches.range()]);
-                self.copy_dispatch(from, dispatch, &from.values[dispatch.values.range()]);
+                self.list.arguments.extend_from_slice(&from.arguments[dispatch.arguments.range()]);
+                self.list.values.extend_from_slice(&from.values[dispatch.values.range()]);
+                self.dispatch(&from.kernels[dispatch.kernel as usize], dispatch.grid);
             }
             Op::Native { native, is_collective } => {
                 let native = self.add_native(from.natives[native as usize].clone());
@@ -193,18 +191,6 @@ impl Builder {
                 self.push(op);
             }
         }
-    }
-
-    /// Adds `dispatch` of `from` with `values` for its own. Its regions are the caller's to add.
-    pub(super) fn copy_dispatch(
-        &mut self,
-        from: &CommandList,
-        dispatch: DispatchOp,
-        values: &[u8],
-    ) {
-        self.list.arguments.extend_from_slice(&from.arguments[dispatch.arguments.range()]);
-        self.list.values.extend_from_slice(values);
-        self.dispatch(&from.kernels[dispatch.kernel as usize], dispatch.grid);
     }
 
     /// Refuses a `child` that [`inline`](Self::inline) has no room for.

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 
 use super::{CommandList, DispatchOp, Grid, NativeOp, Op, Patch, Region, Stored};
+use crate::ScalarKind;
 use crate::backend::Kernel;
 
 impl CommandList {
@@ -156,8 +157,14 @@ impl<'a> Dispatch<'a> {
         let Self { regions, values, .. } = *self;
         self.arguments.iter().map(move |argument| match *argument {
             Stored::Buffer(region) => Argument::Buffer(regions[region as usize]),
-            Stored::Value(bytes) => Argument::Value(&values[bytes.range()]),
+            Stored::Value(bytes, _) => Argument::Value(&values[bytes.range()]),
         })
+    }
+
+    /// The kind of number that argument `index` was given as, for a backend that learns what a
+    /// kernel wants only as it runs.
+    pub fn scalar_kind(&self, index: usize) -> Option<ScalarKind> {
+        if let Stored::Value(_, kind) = self.arguments[index] { kind } else { None }
     }
 }
 
@@ -186,7 +193,7 @@ pub struct Launch {
     pub cooperative: bool,
 }
 
-/// An operation recorded by [`record_native`](crate::backend::record_native) or lowered by a
+/// An operation recorded by [`native`](crate::RecordNative::native) or lowered by a
 /// [`Channel`](crate::backend::Channel).
 #[derive(Debug)]
 #[non_exhaustive]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::hazards::{Earlier, Hazards, Join};
-use super::{Access, CommandList, Indices, Node, Op};
+use super::{CommandList, Indices, Node, Op};
 
 /// What orders the commands of one command buffer. Barriers always do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -85,9 +85,11 @@ impl Conflicts {
                         own.extend(last_of_operation.insert(operation, command));
                     }
                 }
-                for access in [Access::Read, Access::Write] {
+                for writes in [false, true] {
                     for &(list, index) in &parts {
-                        for region in list.regions(index).iter().filter(|it| it.access == access) {
+                        for region in
+                            list.regions(index).iter().filter(|it| it.access.writes() == writes)
+                        {
                             hazards.access(command, region, &mut own);
                         }
                     }

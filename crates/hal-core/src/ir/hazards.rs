@@ -76,7 +76,7 @@ impl Hazards {
         self.split(entry, start);
         self.split(entry, end);
         let within = (entry, start)..(entry, end);
-        if access == Access::Write {
+        if access.writes() {
             for (_, mut stretch) in self.stretches.extract_if(within, |_, _| true) {
                 self.crowds.access(&mut stretch, command, access, found);
             }
@@ -137,7 +137,7 @@ impl Crowds {
         }
         match access {
             Access::Read => self.add_reader(stretch, command),
-            Access::Write => {
+            Access::MayWrite | Access::Write | Access::Overwrite => {
                 self.collect_readers(stretch, command, found);
                 stretch.writer = Some(command);
                 stretch.readers = None;

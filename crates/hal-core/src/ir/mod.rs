@@ -6,8 +6,7 @@
 //! 1. [`collectives::lower`] gathers neighbouring collectives into native operations;
 //! 2. [`dependencies::link`] turns program order into edges;
 //! 3. `trace::Zones` adds timestamps, if tracing is on;
-//! 4. `record::steps` cuts the list wherever the host has to act;
-//! 5. [`specialize`] writes one submission's values into a list, if the backend cannot.
+//! 4. `record::steps` cuts the list wherever the host has to act.
 //!
 //! A backend reads the result as [`Command`]s.
 
@@ -29,11 +28,11 @@ pub(crate) use self::builder::Builder;
 pub use self::command::{Argument, Branch, Command, Dispatch, Launch, Loop, Native};
 pub use self::dependencies::Order;
 pub use self::patch::Descriptor;
-pub(crate) use self::patch::{Patch, Patched, VariableGrid, specialize};
-pub(crate) use self::region::{Access, REPORTS, Word};
-pub use self::region::{Extent, Region};
-use crate::Result;
+pub(crate) use self::patch::{Patch, Patched, VariableGrid};
+pub use self::region::{Access, Extent, Region};
+pub(crate) use self::region::{REPORTS, Word};
 use crate::kernel::Configured;
+use crate::{Result, ScalarKind};
 
 /// Commands in program order, with the dependencies between them.
 ///
@@ -259,7 +258,7 @@ enum Stored {
     /// One of the command's own regions.
     Buffer(u32),
     /// Some of the dispatch's own values.
-    Value(Indices),
+    Value(Indices, Option<ScalarKind>),
 }
 
 #[derive(Clone)]

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Builder, CommandList, Dispatch, DispatchOp, Grid, Op, Word};
+use super::{CommandList, Dispatch, DispatchOp, Grid, Op, Word};
 use crate::Result;
 use crate::kernel::Configured;
 
@@ -49,8 +49,7 @@ impl<'a> Dispatch<'a> {
     /// This dispatch as a submission with `table` runs it: with its variables set, and addresses in
     /// the values that hold some. `storage` is for those values.
     ///
-    /// A backend that declares [`variables`](crate::Features::variables) launches only what this
-    /// returns. Its grid may be empty, and then there is nothing to run.
+    /// A backend launches only what this returns. Its grid may be empty, and then there is nothing to run.
     ///
     /// # Errors
     ///
@@ -82,37 +81,19 @@ impl<'a> Dispatch<'a> {
     }
 }
 
-/// The pass for backends that know no variables, and for indirect dispatches: a list for one
-/// submission, with no patches left. `counts` are the grid of any indirect dispatch.
-pub(crate) fn specialize(
-    list: &CommandList,
-    table: &[u64],
-    counts: [u32; 3],
-) -> Result<CommandList> {
-    let mut special = Builder::rewriting(list);
-    let mut storage = Vec::new();
-    for index in 0..list.len() {
-        special.enter_group(list.group_of(index));
-        if let Op::Dispatch(op) = list.op(index) {
-            let grid = if let Grid::Direct(grid) = op.grid { grid } else { counts };
-            let Dispatch { grid, values, .. } =
-                list.dispatch(index, op, grid).resolve(table, &mut storage)?;
-            list.kernel(op.kernel).check_named_grid(grid)?;
-            if grid.contains(&0) {
-                special.join();
-            } else {
-                list.regions(index).iter().for_each(|&region| _ = special.operand(region));
-                special.copy_dispatch(list, DispatchOp { grid: Grid::Direct(grid), ..op }, values);
-            }
-        } else {
-            special.append(list, index);
-        }
-        special.follow(list.dependencies(index).iter().copied());
-    }
-    Ok(CommandList { reusable: false, ..special.finish() })
-}
-
 impl CommandList {
+    /// A list for one submission, with `counts` as the grid of its indirect dispatches.
+    pub(crate) fn with_counts(&self, counts: [u32; 3]) -> Result<Self> {
+        let mut list = Self { reusable: false, ..self.clone() };
+        for node in &mut list.nodes {
+            if let Op::Dispatch(op @ DispatchOp { grid: Grid::Indirect, .. }) = &mut node.op {
+                self.kernel(op.kernel).check_named_grid(counts)?;
+                op.grid = Grid::Direct(counts);
+            }
+        }
+        Ok(list)
+    }
+
     /// The grid of `op`, if every submission has the same.
     pub(crate) fn fixed_grid(&self, op: DispatchOp) -> Option<[u32; 3]> {
         let is_grid = |patch: &Patch| matches!(patch.into, Patched::Grid { .. });

@@ -98,9 +98,22 @@ pub struct Extent {
     pub len: usize,
 }
 
-/// Writing includes reading: the two are ordered alike.
+/// How an operation uses some bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Access {
+pub enum Access {
+    /// Only reads them.
     Read,
+    /// Reads them, and is ordered as if it wrote them. A failure leaves no error in them.
+    MayWrite,
+    /// Reads and writes them.
     Write,
+    /// Writes them without reading.
+    Overwrite,
+}
+
+impl Access {
+    /// Whether it is ordered as a write.
+    pub(crate) fn writes(self) -> bool {
+        self != Self::Read
+    }
 }

@@ -1,7 +1,4 @@
-//! The memory behind buffers.
-//!
-//! Every submission *claims* the bytes it touches until it is done. Claims are what make the safe
-//! API safe: a mapping or a download waits for them, and a dealloca is ordered after them.
+//! The memory behind buffers, and the ways in which jobs and the host get to use it.
 
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -9,26 +6,29 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Poll;
 
+use super::claims::StandingClaim;
+use super::failed::FailedBytes;
 use super::growable::Growable;
 use super::pool::{Block, Ticket};
-use super::standing::StandingClaim;
 use super::usage::Usage;
 use super::{MemoryKind, Shortage, Touch};
 use crate::backend::Memory;
 use crate::ir::Access;
-use crate::schedule::{Admission, HostTask, Need, claim_in_turn};
+use crate::schedule::{Admission, HostTask, Need, Stage};
 use crate::slow::Slow;
 use crate::sync::Mutex;
-use crate::{Device, Result, Timepoint, ensure, error};
+use crate::{Device, Error, Result, Timepoint, ensure, error};
 
 pub(crate) struct Allocation {
     pub(crate) kind: MemoryKind,
     pub(crate) len: usize,
+    pub(crate) is_token: bool,
     /// 0 when empty, or until the alloca is issued. Its timepoint publishes the value.
     address: AtomicU64,
     /// The end of the alloca that this came from. Every use waits for it.
     alloca: Option<Timepoint>,
     pub(super) usage: Mutex<Usage>,
+    pub(super) failed: FailedBytes,
     pub(super) backing: Mutex<Option<Backing>>,
     pub(crate) device: Device,
 }
@@ -37,6 +37,8 @@ pub(super) enum Backing {
     Pooled(Block),
     Borrowed(Slow<Borrowed>),
     Growable(Arc<Slow<Growable>>),
+    #[cfg(unix)]
+    Shareable(Slow<(Box<dyn crate::backend::Shareable>, super::pool::Charge)>),
 }
 
 /// The fields drop in order: the device lets go of the bytes, then their owner does.
@@ -56,8 +58,10 @@ impl Allocation {
             kind,
             len,
             address: backing.as_ref().map_or(0, |backing| backing.memory().address()).into(),
+            is_token: false,
             alloca: None,
             usage: Mutex::default(),
+            failed: FailedBytes::default(),
             backing: Mutex::new(backing),
             device: device.clone(),
         }
@@ -66,6 +70,14 @@ impl Allocation {
     pub(crate) fn pooled(device: &Device, kind: MemoryKind, len: usize) -> Result<Arc<Self>> {
         let block = (len > 0).then(|| device.pool(kind).take_now(device, len)).transpose()?;
         Ok(Arc::new(Self::new(device, kind, len, block.map(Backing::Pooled))))
+    }
+
+    /// One byte with no memory behind it. It stands for something that is no buffer, and the
+    /// submissions of all command buffers that name it run one at a time.
+    pub(crate) fn token(device: &Device) -> Arc<Self> {
+        let mut token = Self::new(device, MemoryKind::Device, 1, None);
+        token.is_token = true;
+        Arc::new(token)
     }
 
     /// Device memory that [`commit`](Self::commit) will supply before `alloca` is reached.
@@ -118,6 +130,19 @@ impl Allocation {
         self.address.load(Ordering::Relaxed)
     }
 
+    #[cfg(any(unix, feature = "dlpack"))]
+    pub(crate) fn make_read_only(&self) {
+        self.with_usage(|usage| usage.change_rules().is_read_only = true);
+    }
+
+    /// Whether memory that has just been allocated holds zeros already.
+    pub(crate) fn starts_zeroed(&self) -> bool {
+        match &*self.backing.lock() {
+            Some(Backing::Pooled(block)) => block.is_new && block.memory.starts_zeroed(),
+            other => other.is_none(),
+        }
+    }
+
     /// The address, for code outside the scheduler's ordering.
     pub(super) fn export(&self) -> Result<u64> {
         self.usage.lock().rules().check_live()?;
@@ -134,59 +159,75 @@ impl Allocation {
         (self.address() + offset as u64).is_multiple_of(alignment.into())
     }
 
-    /// Claims bytes for a job, and then keeps the standing claim that `stand` may give.
-    pub(super) fn claim_and_stand(
-        &self,
-        touch: &Touch,
-        admission: &mut Admission<'_>,
-        stand: impl FnOnce() -> Option<StandingClaim>,
-    ) -> Result<()> {
-        let mut usage = self.usage.lock();
-        usage.check(touch)?;
-        usage.claim(touch, admission.done);
-        if !self.follow_alloca(admission)
-            && let Some(claim) = stand()
-        {
-            usage.stand(claim);
-        }
+    /// Refuses a job that may not make `touch`, and has it follow the alloca.
+    pub(crate) fn admit(&self, touch: &Touch, job: &mut Admission<'_>) -> Result<()> {
+        self.usage.lock().check(touch)?;
+        self.follow_alloca(job);
         Ok(())
     }
 
-    /// Makes a job depend on the alloca, and says so, unless that has succeeded already.
-    fn follow_alloca(&self, admission: &mut Admission<'_>) -> bool {
-        let unfinished = self.alloca.as_ref().filter(|alloca| alloca.outcome() != Some(Ok(())));
-        unfinished.inspect(|&alloca| admission.needs.push(alloca.clone(), Need::Success)).is_some()
+    /// Claims `touch` for a job that was admitted. Returns whether it has kept the `standing` claim.
+    pub(crate) fn claim(
+        &self,
+        touch: &Touch,
+        stage: Stage,
+        job: &mut Admission<'_>,
+        standing: Option<StandingClaim>,
+    ) -> bool {
+        let standing = standing.filter(|_| self.unfinished_alloca().is_none());
+        self.usage.lock().claim(touch, stage, job, standing)
     }
 
-    /// Runs `access_bytes` once earlier work that conflicts with it is done.
-    pub(super) fn with_host_claim<T>(
+    fn follow_alloca(&self, job: &mut Admission<'_>) {
+        self.unfinished_alloca().inspect(|&alloca| job.needs.push(alloca.clone(), Need::Success));
+    }
+
+    fn unfinished_alloca(&self) -> Option<&Timepoint> {
+        self.alloca.as_ref().filter(|alloca| alloca.outcome() != Some(Ok(())))
+    }
+
+    /// Looks at or changes its usage, at a moment when no job is being admitted.
+    pub(super) fn with_usage<T>(&self, function: impl FnOnce(&mut Usage) -> T) -> T {
+        let _admissions = self.device.state().lock();
+        function(&mut self.usage.lock())
+    }
+
+    /// Runs `access_bytes` on the host, once earlier work that conflicts with it is done.
+    pub(crate) fn with_host_claim(
         &self,
         range: Range<usize>,
         access: Access,
-        access_bytes: impl FnOnce() -> Result<T>,
-    ) -> Result<T> {
+        access_bytes: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let touch = Touch::all_of(range, access);
+        // Jobs will follow the host's claim, so it must not be made while it depends on a parked one.
+        let parked = self.with_usage(|usage| {
+            usage.check(&touch)?;
+            let is_whole = usage.rules().is_concurrent && touch.range.len() == self.len;
+            Ok::<_, Error>(if is_whole { usage.users() } else { usage.parked_conflicts(&touch) })
+        })?;
         let task = HostTask::new();
-        let one_at_a_time = claim_in_turn();
-        let mut usage = self.usage.lock();
-        usage.check(&touch)?;
-        let earlier = usage.claims().conflicts(&touch.range, access);
-        usage.claim(&touch, task.end());
-        drop(usage);
-        drop(one_at_a_time);
+        self.wait_for(&parked, &task)?;
+        let earlier = self.with_usage(|usage| {
+            usage.check(&touch).map(|()| usage.claim_for_host(&touch, task.end()))
+        })?;
         self.wait_for(&earlier, &task)?;
-        access_bytes()
+        if access != Access::Overwrite {
+            self.check_contents(&touch.range)?;
+        }
+        let outcome = access_bytes();
+        self.note_outcome(&touch.range, access, &outcome);
+        outcome
     }
 
     /// Gives the host sole use of some bytes until [`unmap`](Self::unmap), once earlier work is done.
     pub(super) fn map(&self, range: Range<usize>) -> Result<NonNull<u8>> {
         let host = self.backing.lock().as_ref().and_then(|backing| backing.memory().host());
         let host = host.ok_or_else(|| error!(Internal, "the backend gave no host address"))?;
-        let mut usage = self.usage.lock();
-        usage.check(&Touch::all_of(range.clone(), Access::Write))?;
-        let earlier = usage.map(&range);
-        drop(usage);
-        self.wait_for(&earlier, &HostTask::new()).inspect_err(|_| self.unmap(&range))?;
+        let touch = Touch::all_of(range.clone(), Access::Write);
+        let earlier = self.with_usage(|usage| usage.check(&touch).map(|()| usage.map(&range)))?;
+        let ready = self.wait_for(&earlier, &HostTask::new());
+        ready.and_then(|()| self.check_contents(&range)).inspect_err(|_| self.unmap(&range))?;
         // SAFETY: a buffer's range lies within its allocation.
         Ok(unsafe { host.add(range.start) })
     }
@@ -195,12 +236,12 @@ impl Allocation {
         self.usage.lock().unmap(range);
     }
 
-    /// Waits for `claims` to end. Their failure leaves the bytes usable, unless the device is lost.
+    /// Waits for the alloca to succeed, and for `claims` to end in any way but the loss of the device.
     pub(super) fn wait_for(&self, claims: &[Timepoint], task: &HostTask) -> Result<()> {
         task.wait_for(self.alloca.as_slice())?;
         self.alloca.iter().try_for_each(Timepoint::wait)?;
         task.wait_for(claims)?;
-        self.device.queues().check_not_lost()
+        self.device.state().check()
     }
 
     /// Supplies an alloca's memory, in the order of `queue`'s stream.
@@ -223,14 +264,14 @@ impl Allocation {
         let mut usage = self.usage.lock();
         usage.rules().check_live()?;
         usage.change_rules().is_deallocated = true;
-        usage.claims().each_open(|end| admission.needs.push(end.clone(), Need::Order));
+        usage.users().into_iter().for_each(|end| admission.needs.push(end, Need::Order));
         self.follow_alloca(admission);
         Ok(())
     }
 
     /// Makes the buffer usable again after a dealloca that never ran.
     pub(crate) fn cancel_dealloca(&self) {
-        self.usage.lock().change_rules().is_deallocated = false;
+        self.with_usage(|usage| usage.change_rules().is_deallocated = false);
     }
 
     /// Returns an alloca's memory to its pool, for later work on `queue` alone until `dealloca` ends.
@@ -258,38 +299,10 @@ impl Backing {
             Self::Pooled(block) => &*block.memory,
             Self::Borrowed(borrowed) => &*borrowed.memory,
             Self::Growable(growable) => &*growable.addresses,
+            #[cfg(unix)]
+            Self::Shareable(shareable) => &*shareable.0,
         }
     }
-}
-
-/// Claims all that a job touches, and orders it after earlier conflicts if it asks for that.
-pub(crate) fn claim_all<'a>(
-    touches: impl Iterator<Item = (&'a Arc<Allocation>, Touch)>,
-    admission: &mut Admission<'_>,
-) -> Result<()> {
-    let mut writes = Vec::new();
-    for (allocation, touch) in touches {
-        let mut usage = allocation.usage.lock();
-        usage.check(&touch)?;
-        if admission.follows_conflicts {
-            let claims = usage.claims();
-            let earlier = claims.conflicts(&touch.range, touch.access);
-            for end in earlier.into_iter().filter(|end| !end.is(admission.done)) {
-                admission.needs.push(end, Need::StrictOrder);
-            }
-            if touch.access == Access::Write {
-                writes.push((allocation, touch.range.clone(), claims.seen()));
-            }
-        }
-        usage.claim(&touch, admission.done);
-        allocation.follow_alloca(admission);
-    }
-    // Now that it cannot be refused, the job ends only after all that it follows. So each write
-    // stands for those that it covers, and the next one has a single claim to follow.
-    for (allocation, range, seen) in writes {
-        allocation.usage.lock().claims().supersede(&range, seen, admission.done);
-    }
-    Ok(())
 }
 
 /// Whether two ranges share a byte.

@@ -13,9 +13,9 @@ use crate::{Device, Operand, Pod, Result, ensure, error};
 /// The host's accesses ([`upload`](Self::upload), [`download`](Self::download) and
 /// [`map`](Self::map)) take their place in program order: each first waits for the work, on any
 /// queue, that was submitted earlier and conflicts with it. So signal whatever that work is waiting
-/// for first. Whether the work succeeded is told by its [`Timepoint`](crate::Timepoint) alone.
-/// An access fails with:
+/// for first. An access fails with:
 ///
+/// - the error of the work that was to write those bytes, if it failed and the access reads them;
 /// - `FailedPrecondition` if the bytes are mapped, asleep or deallocated, or if a host call would
 ///   wait for work that is ordered after it;
 /// - `OutOfRange` past the [backed](Self::backed_len) part;
@@ -93,6 +93,54 @@ impl Buffer {
         self.into()
     }
 
+    /// Declares that a command replaces this buffer's contents, and does not depend on them.
+    ///
+    /// Use it for outputs. It is ordered like [`write`](Self::write), and the command also runs
+    /// when the bytes hold the error of earlier work, and clears that error.
+    pub fn overwrite(&self) -> Operand<'_> {
+        Operand::from(self).with_access(Access::Overwrite)
+    }
+
+    /// Declares that a command reads this buffer, for a caller who cannot tell whether it writes
+    /// too. It is ordered like [`write`](Self::write), but a failure leaves no error in the bytes.
+    pub fn may_write(&self) -> Operand<'_> {
+        Operand::from(self).with_access(Access::MayWrite)
+    }
+
+    /// Lets kernels and native operations use this buffer from several queues at once, as they do
+    /// the pages of a paged cache. This cannot be undone.
+    ///
+    /// - They no longer wait for other queues' use of it, and other queues do not wait for them.
+    /// - The host can upload, download and [shrink](Self::resize) part of it while they run. An access
+    ///   to all of it, a mapping, `sleep` and `dealloca` still wait for them.
+    /// - Fills, copies and the host's accesses stay ordered among themselves.
+    /// - Work that fails leaves no error in its bytes.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let cache = device.allocate(64 << 10)?;
+    /// // SAFETY: each request has pages of its own, and moves between queues only by `after`.
+    /// unsafe { cache.allow_concurrent_use() }?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if this is only a slice of its allocation.
+    ///
+    /// # Safety
+    ///
+    /// While a kernel or a native operation really touches some of its bytes, nothing else writes or
+    /// releases those. While one writes some, nothing else reads those.
+    pub unsafe fn allow_concurrent_use(&self) -> Result<()> {
+        let is_whole = self.len() == self.allocation.len;
+        ensure!(is_whole, InvalidArgument, "only a whole buffer can be used concurrently");
+        self.allocation.with_usage(|usage| usage.change_rules().is_concurrent = true);
+        self.allocation.note_outcome(&self.range, Access::Overwrite, &Ok(()));
+        Ok(())
+    }
+
     /// Overwrites the whole buffer with `data`, and returns when every queue can see it.
     ///
     /// # Errors
@@ -103,7 +151,7 @@ impl Buffer {
         let bytes: &[u8] = bytemuck::cast_slice(data);
         self.check_len("upload", bytes.len())?;
         let upload = || staging::upload_bytes(self, bytes);
-        self.allocation.with_host_claim(self.range.clone(), Access::Write, upload)
+        self.allocation.with_host_claim(self.range.clone(), Access::Overwrite, upload)
     }
 
     /// Copies the whole buffer to the host.

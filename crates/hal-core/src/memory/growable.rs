@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use super::allocation::Backing;
 use super::pool::Charge;
-use super::{Allocation, Buffer, MemoryKind};
+use super::{Allocation, Buffer, MemoryKind, staging};
 use crate::backend::{Memory, Reservation};
 use crate::ir::Access;
 use crate::schedule::HostTask;
 use crate::slow::Slow;
 use crate::sync::Mutex;
-use crate::{Device, Result, Timepoint, ensure, error};
+use crate::{Device, Error, Result, Timepoint, ensure, error};
 
 /// Shrinking can give back only whole pieces, and each costs some 60 µs to make.
 const MAX_PIECE: usize = 64 << 20;
@@ -25,7 +25,7 @@ const MAX_PIECE: usize = 64 << 20;
 pub enum Contents {
     /// They wait in pinned host memory.
     Keep,
-    /// They are unspecified when it wakes.
+    /// They are zeros when it wakes.
     Discard,
 }
 
@@ -44,7 +44,7 @@ struct Piece {
 }
 
 enum State {
-    Awake { _memory: Box<dyn Memory>, _charge: Charge },
+    Awake { memory: Box<dyn Memory>, _charge: Charge },
     Asleep { saved: Option<Buffer> },
 }
 
@@ -79,14 +79,14 @@ impl Device {
     ///   addresses.
     #[doc(alias = "cuMemAddressReserve")]
     pub fn reserve(&self, len: usize) -> Result<Buffer> {
-        let has_feature = self.info().features.growable_memory;
-        ensure!(has_feature, Unsupported, "{self:?} lacks the feature `growable_memory`");
+        let unsupported = || error!(Unsupported, "{self:?} lacks the feature `growable_memory`");
+        let virtual_memory = self.backend().virtual_memory().ok_or_else(unsupported)?;
         ensure!(
             isize::try_from(len).is_ok(),
             ResourceExhausted,
             "no address space has {len} bytes"
         );
-        let addresses = self.backend().reserve(len.max(1));
+        let addresses = virtual_memory.reserve(len.max(1));
         let addresses =
             addresses.map_err(|it| it.context(format!("cannot reserve {len} bytes")))?;
         let growable = Arc::new(Slow::new(Growable {
@@ -110,7 +110,7 @@ impl Buffer {
     }
 
     /// Backs the first `len` bytes of a buffer from [`Device::reserve`], and no others. Bytes that
-    /// stay backed keep their contents, and new ones have unspecified contents.
+    /// stay backed keep their contents, and new ones hold zeros.
     ///
     /// Growing waits for no work, and holds up none. Shrinking first waits for the work, sent
     /// earlier, that names the bytes which go. It gives memory back in pieces of up to 64 MiB.
@@ -176,6 +176,12 @@ impl Buffer {
     }
 }
 
+impl State {
+    fn starts_zeroed(&self) -> bool {
+        matches!(self, Self::Awake { memory, .. } if memory.starts_zeroed())
+    }
+}
+
 impl Growable {
     fn take_turn(&self) -> Result<HostTask> {
         let task = HostTask::new();
@@ -207,11 +213,11 @@ impl Editor<'_> {
         rules.check_awake()?;
         match rules.backed.unwrap_or(0) {
             backed if len < backed => self.shrink(len, backed),
-            _ => self.grow(len),
+            backed => self.grow(len, backed),
         }
     }
 
-    fn grow(self, len: usize) -> Result<()> {
+    fn grow(self, len: usize, backed: usize) -> Result<()> {
         let page = self.addresses.page_len();
         let (step, end) = (MAX_PIECE.next_multiple_of(page), len.next_multiple_of(page));
         let start = self.pieces.last().map_or(0, |piece| piece.range.end);
@@ -223,38 +229,46 @@ impl Editor<'_> {
             Ok(Piece { state: self.back(&range)?, range })
         });
         let new = new.collect::<Result<Vec<_>>>()?;
+        // The last piece may hold what was there before the buffer shrank.
+        let dirty = new.iter().filter(|piece| !piece.state.starts_zeroed());
+        for Piece { range, .. } in self.pieces.last().into_iter().chain(dirty) {
+            let added = range.start.max(backed)..range.end.min(len);
+            if !added.is_empty() {
+                staging::clear(&self.bytes(&added))?;
+            }
+        }
         self.pieces.extend(new);
         self.allocation.usage.lock().back_more(len);
         Ok(())
     }
 
     fn shrink(self, len: usize, backed: usize) -> Result<()> {
-        let mut usage = self.allocation.usage.lock();
-        usage.check_not_lent()?;
-        usage.change_rules().backed = Some(len);
-        let users = usage.claims().conflicts(&(len..backed), Access::Write);
-        drop(usage);
+        let users = self.allocation.with_usage(|usage| {
+            usage.check_not_lent()?;
+            usage.change_rules().backed = Some(len);
+            Ok::<_, Error>(usage.users_of(&(len..backed)))
+        })?;
         if let Err(error) = self.allocation.wait_for(&users, self.task) {
             self.allocation.usage.lock().back_more(backed);
             return Err(error);
         }
+        self.allocation.note_outcome(&(len..backed), Access::Overwrite, &Ok(()));
         self.pieces.truncate(self.pieces.partition_point(|piece| piece.range.start < len));
         Ok(())
     }
 
     fn sleep(self, contents: Contents) -> Result<()> {
-        let mut usage = self.allocation.usage.lock();
-        ensure!(!usage.rules().is_asleep, FailedPrecondition, "the buffer is asleep already");
-        usage.check_not_lent()?;
-        usage.change_rules().is_asleep = true;
-        let users = usage.claims().conflicts(&(0..self.allocation.len), Access::Write);
-        drop(usage);
-
+        let users = self.allocation.with_usage(|usage| {
+            ensure!(!usage.rules().is_asleep, FailedPrecondition, "the buffer is asleep already");
+            usage.check_not_lent()?;
+            usage.change_rules().is_asleep = true;
+            Ok(usage.users())
+        })?;
         let device = &self.allocation.device;
         let mut copies = Copies::default();
         let mut save = |piece: &Piece| {
-            let saved = device.allocate_in(MemoryKind::Pinned, piece.range.len())?;
-            copies.start(&self.bytes(piece), &saved).map(|()| saved)
+            let saved = device.allocate_uninit_in(MemoryKind::Pinned, piece.range.len())?;
+            copies.start(&self.bytes(&piece.range), &saved).map(|()| saved)
         };
         let saved = self.allocation.wait_for(&users, self.task).and_then(|()| {
             let is_kept = contents == Contents::Keep;
@@ -263,6 +277,9 @@ impl Editor<'_> {
         let saved: Vec<_> = copies.finish().and(saved).inspect_err(|_| self.set_awake())?;
         for (piece, saved) in self.pieces.iter_mut().zip(saved) {
             piece.state = State::Asleep { saved };
+        }
+        if contents == Contents::Discard {
+            self.allocation.note_outcome(&(0..self.allocation.len), Access::Overwrite, &Ok(()));
         }
         Ok(())
     }
@@ -275,10 +292,13 @@ impl Editor<'_> {
         let mut copies = Copies::default();
         let mut states = Vec::new();
         let started = self.pieces.iter().try_for_each(|piece| {
-            states.push(self.back(&piece.range)?);
+            let (state, bytes) = (self.back(&piece.range)?, self.bytes(&piece.range));
+            let is_clear = state.starts_zeroed();
+            states.push(state);
             match &piece.state {
-                State::Asleep { saved: Some(saved) } => copies.start(saved, &self.bytes(piece)),
-                _ => Ok(()),
+                State::Asleep { saved: Some(saved) } => copies.start(saved, &bytes),
+                _ if is_clear => Ok(()),
+                _ => staging::clear(&bytes),
             }
         });
         copies.finish().and(started)?;
@@ -290,19 +310,19 @@ impl Editor<'_> {
     }
 
     fn set_awake(&self) {
-        self.allocation.usage.lock().change_rules().is_asleep = false;
+        self.allocation.with_usage(|usage| usage.change_rules().is_asleep = false);
     }
 
     fn back(&self, range: &Range<usize>) -> Result<State> {
         // SAFETY: pieces are whole pages within the reservation, and none is awake over this range.
         let back = || unsafe { self.addresses.back(range.clone()) };
-        let (_memory, _charge) = Charge::new(&self.allocation.device, range.len(), back)?;
-        Ok(State::Awake { _memory, _charge })
+        let (memory, _charge) = Charge::new(&self.allocation.device, range.len(), back)?;
+        Ok(State::Awake { memory, _charge })
     }
 
-    /// A piece's bytes, with no claims and no rules. The last may reach past the allocation's end.
-    fn bytes(&self, piece: &Piece) -> Buffer {
-        Buffer { allocation: self.allocation.alias(), range: piece.range.clone() }
+    /// Some bytes, with no claims and no rules. The last piece may reach past the allocation's end.
+    fn bytes(&self, range: &Range<usize>) -> Buffer {
+        Buffer { allocation: self.allocation.alias(), range: range.clone() }
     }
 }
 

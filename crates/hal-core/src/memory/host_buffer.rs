@@ -36,7 +36,7 @@ impl<'a> HostBuffer<'a> {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the lengths differ, or if the
     /// buffer was declared [`read`](Buffer::read).
     pub fn upload<T: Pod>(self, data: &[T]) -> Result<()> {
-        let is_writable = self.access == Access::Write;
+        let is_writable = self.access.writes();
         ensure!(
             is_writable,
             InvalidArgument,

@@ -14,6 +14,7 @@ impl Loan {
     pub(crate) fn new(buffer: &Buffer) -> Result<Self> {
         let mut usage = buffer.allocation.usage.lock();
         usage.rules().check(&Touch::all_of(buffer.range.clone(), Access::Write))?;
+        buffer.allocation.check_contents(&buffer.range)?;
         usage.loans += 1;
         Ok(Self(buffer.clone()))
     }

@@ -2,7 +2,8 @@
 
 mod allocation;
 mod buffer;
-mod claims;
+pub(crate) mod claims;
+mod failed;
 mod growable;
 mod host_buffer;
 #[cfg(feature = "dlpack")]
@@ -13,12 +14,14 @@ mod scratch;
 #[cfg(unix)]
 mod sharing;
 pub(crate) mod staging;
-mod standing;
+
 mod usage;
 
-pub(crate) use allocation::{Allocation, claim_all, overlap};
+pub(crate) use allocation::{Allocation, overlap};
 pub use buffer::Buffer;
 pub(crate) use buffer::sub_range;
+pub(crate) use claims::StandingClaims;
+pub(crate) use failed::Overwritten;
 pub use growable::Contents;
 pub use host_buffer::HostBuffer;
 #[cfg(feature = "dlpack")]
@@ -29,8 +32,7 @@ pub(crate) use pool::{Pool, Shortage, Ticket};
 pub(crate) use scratch::{KeptScratch, QueueScratch, Scratch};
 #[cfg(unix)]
 pub use sharing::Permission;
-pub(crate) use standing::Standing;
-pub(crate) use usage::Touch;
+pub(crate) use usage::{Touch, Toucher};
 
 /// Where a buffer's bytes live. Commands can use every kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

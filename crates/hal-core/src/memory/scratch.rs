@@ -63,7 +63,7 @@ impl KeptScratch {
         drop(homes);
         let idle = home.lock().idle.take();
         let idle = idle.filter(|block| block.len() >= self.len);
-        let block = idle.map_or_else(|| device.allocate(self.len), Ok);
+        let block = idle.map_or_else(|| device.allocate_uninit(self.len), Ok);
         Ok(Some(Scratch { block: block.map_err(|error| error.context("scratch memory"))?, home }))
     }
 }

@@ -1,9 +1,17 @@
 //! Buffers that several processes use.
+//!
+//! Memory is shared in whole pages. Their last eight bytes hold the buffer's length, so that an
+//! import can be checked against it.
 
 use std::os::fd::{AsFd, OwnedFd};
 
+use std::sync::Arc;
+
+use super::allocation::Backing;
 use super::pool::Charge;
-use super::{Allocation, Buffer, MemoryKind};
+use super::{Allocation, Buffer, MemoryKind, staging};
+use crate::backend::SharedMemory;
+use crate::slow::Slow;
 use crate::{Device, Result, ensure, error};
 
 /// What a process may do with a buffer that it [imports](Device::import_shared).
@@ -18,7 +26,7 @@ pub enum Permission {
 
 impl Device {
     /// Allocates `len > 0` bytes of device memory that can be [shared](Buffer::share) with other
-    /// processes, with unspecified contents.
+    /// processes. They hold zeros.
     ///
     /// ```
     /// # fn main() -> hal_core::Result<()> {
@@ -40,9 +48,16 @@ impl Device {
     ///   [`shareable_memory`](crate::Features::shareable_memory).
     /// - [`ResourceExhausted`](crate::ErrorKind::ResourceExhausted) if the device lacks the memory.
     pub fn allocate_shareable(&self, len: usize) -> Result<Buffer> {
-        self.check_shareable(len)?;
-        let (memory, charge) = Charge::new(self, len, || self.backend().allocate_shareable(len))?;
-        Ok(Buffer::new(Allocation::borrowed(self, MemoryKind::Device, memory, len, charge)))
+        let (shared, padded) = self.shared_memory(len)?;
+        let (memory, charge) = Charge::new(self, padded, || shared.allocate_shareable(padded))?;
+        let is_clear = memory.starts_zeroed();
+        let backing = Some(Backing::Shareable(Slow::new((memory, charge))));
+        let allocation = Allocation::new(self, MemoryKind::Device, len, backing);
+        if !is_clear {
+            staging::clear(&Buffer { allocation: allocation.alias(), range: 0..padded })?;
+        }
+        stored_len(&allocation, padded).upload(&[len as u64])?;
+        Ok(Buffer::new(Arc::new(allocation)))
     }
 
     /// Maps a buffer of `len` bytes that was [shared](Buffer::share). It stays valid when the
@@ -68,25 +83,38 @@ impl Device {
         len: usize,
         permission: Permission,
     ) -> Result<Buffer> {
-        self.check_shareable(len)?;
+        let (shared, padded) = self.shared_memory(len)?;
         // SAFETY: the caller's contract is the same.
-        let memory = unsafe { self.backend().import_shared(descriptor.as_fd(), len, permission) }?;
+        let memory = unsafe { shared.import_shared(descriptor.as_fd(), padded, permission) }?;
         let allocation = Allocation::borrowed(self, MemoryKind::Device, memory, len, ());
-        allocation.usage.lock().change_rules().is_read_only = permission == Permission::ReadOnly;
+        let stored = stored_len(&allocation, padded).download::<u64>()?;
+        ensure!(
+            stored == [len as u64],
+            InvalidArgument,
+            "the shared buffer has another length than {len}"
+        );
+        if permission == Permission::ReadOnly {
+            allocation.make_read_only();
+        }
         Ok(Buffer::new(allocation))
     }
 
-    fn check_shareable(&self, len: usize) -> Result<()> {
-        let has_feature = self.info().features.shareable_memory;
-        ensure!(has_feature, Unsupported, "{self:?} lacks the feature `shareable_memory`");
+    /// Also returns how many bytes are shared for a buffer of `len`.
+    fn shared_memory(&self, len: usize) -> Result<(&dyn SharedMemory, usize)> {
+        let unsupported = || error!(Unsupported, "{self:?} lacks the feature `shareable_memory`");
+        let shared = self.backend().shared_memory().ok_or_else(unsupported)?;
         ensure!(len > 0, InvalidArgument, "an empty buffer cannot be shared");
         ensure!(
             isize::try_from(len).is_ok(),
             ResourceExhausted,
             "no address space has {len} bytes"
         );
-        Ok(())
+        Ok((shared, (len + size_of::<u64>()).next_multiple_of(shared.page_len()?)))
     }
+}
+
+fn stored_len(allocation: &Allocation, padded: usize) -> Buffer {
+    Buffer { allocation: allocation.alias(), range: padded - size_of::<u64>()..padded }
 }
 
 impl Buffer {
@@ -99,13 +127,12 @@ impl Buffer {
     /// from [`Device::allocate_shareable`].
     #[doc(alias = "cuMemExportToShareableHandle")]
     pub fn share(&self) -> Result<OwnedFd> {
-        let backing = self.allocation.backing.lock();
-        let whole = backing.as_ref().filter(|_| self.len() == self.allocation.len);
-        whole.and_then(|backing| backing.memory().share()).unwrap_or_else(|| {
-            Err(error!(
+        match &*self.allocation.backing.lock() {
+            Some(Backing::Shareable(it)) if self.len() == self.allocation.len => it.0.share(),
+            _ => Err(error!(
                 InvalidArgument,
                 "only the whole of a buffer from `allocate_shareable` can be shared"
-            ))
-        })
+            )),
+        }
     }
 }

@@ -41,6 +41,14 @@ pub(crate) fn upload_bytes(target: &Buffer, bytes: &[u8]) -> Result<()> {
     })
 }
 
+/// Fills `target` with zeros, and returns when every queue can see them.
+pub(crate) fn clear(target: &Buffer) -> Result<()> {
+    if target.kind() == MemoryKind::Pinned {
+        return target.map::<u8>().map(|mut bytes| bytes.fill(0));
+    }
+    target.device().transfer_queue().fill(&unclaimed(target), 0u8).unordered().send()?.wait()
+}
+
 pub(crate) fn read_file(file: &File, offset: u64, target: &Buffer) -> Result<()> {
     upload(std::slice::from_ref(target), |_, start, chunk| {
         Ok(positioned::read_exact_at(file, chunk, offset.saturating_add(start as u64))?)
@@ -116,9 +124,9 @@ impl Stage {
         let device = run.buffers[0].device();
         let pinned = match &self.pinned {
             Some(pinned) => pinned,
-            None => {
-                self.pinned.insert(device.allocate_in(MemoryKind::Pinned, run.len().min(CHUNK))?)
-            }
+            None => self
+                .pinned
+                .insert(device.allocate_uninit_in(MemoryKind::Pinned, run.len().min(CHUNK))?),
         };
         let mut bytes = pinned.map::<u8>()?;
         let mut rec = device.record();
@@ -164,7 +172,7 @@ fn download<Part>(
     let source = unclaimed(source);
     let device = source.device();
     share(chunks(source.len()).zip(parts), |next| {
-        let pinned = device.allocate_in(MemoryKind::Pinned, source.len().min(CHUNK))?;
+        let pinned = device.allocate_uninit_in(MemoryKind::Pinned, source.len().min(CHUNK))?;
         for (chunk, part) in next {
             let pinned = pinned.slice(..chunk.len())?;
             let copy = device.transfer_queue().copy(&source.slice(chunk)?, &pinned);

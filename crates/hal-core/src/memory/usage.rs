@@ -3,24 +3,37 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::claims::{Claim, Claims};
-use super::standing::StandingClaim;
+use super::claims::{Claims, StandingClaim, Until};
 use crate::ir::Access;
+use crate::schedule::{Admission, Stage};
 use crate::{Result, Timepoint, ensure, error};
 
-/// What one job, or one access by the host, does to an allocation.
-#[derive(Clone)]
+/// What one job, or one access by the host, does to some bytes of an allocation.
+#[derive(Clone, PartialEq)]
 pub(crate) struct Touch {
     pub(crate) range: Range<usize>,
     pub(crate) access: Access,
-    /// The allocation must be backed up to here. A kernel may name bytes that it will not touch.
-    pub(crate) backed_to: usize,
+    pub(crate) by: Toucher,
 }
 
+/// What kind of operation makes a [`Touch`].
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Toucher {
+    /// A fill, a copy, a collective or the host, which touches every byte that it names.
+    Transfer,
+    /// A native operation, which may leave some alone.
+    Native,
+    /// A kernel, which may even name bytes that are not backed.
+    Kernel,
+}
+
+/// It is read and changed under its [device's lock](crate::schedule::DeviceState::lock), wherever
+/// claims are involved.
 #[derive(Default)]
 pub(super) struct Usage {
-    claims: Claims,
-    standing: Vec<StandingClaim>,
+    placed: Claims,
+    /// Boxed, since few allocations ever have any.
+    parked: Option<Box<Claims>>,
     /// Where each mapping ends, by its start. None is empty, and no two overlap.
     mapped: BTreeMap<usize, usize>,
     /// How many times it is lent to another library, whose use of it no claim shows.
@@ -28,12 +41,14 @@ pub(super) struct Usage {
     rules: Rules,
 }
 
-/// What an allocation refuses.
+/// What an allocation allows.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Rules {
     pub(super) is_deallocated: bool,
     pub(super) is_asleep: bool,
     pub(super) is_read_only: bool,
+    /// See [`Buffer::allow_concurrent_use`](crate::Buffer::allow_concurrent_use).
+    pub(super) is_concurrent: bool,
     /// How many of its bytes have memory behind them, if not all.
     pub(super) backed: Option<usize>,
 }
@@ -41,7 +56,7 @@ pub(super) struct Rules {
 impl Touch {
     /// A touch of every byte of `range`.
     pub(crate) fn all_of(range: Range<usize>, access: Access) -> Self {
-        Self { backed_to: if range.is_empty() { 0 } else { range.end }, range, access }
+        Self { range, access, by: Toucher::Transfer }
     }
 }
 
@@ -59,33 +74,73 @@ impl Usage {
         self.rules.check(touch)
     }
 
-    pub(super) fn claim(&mut self, touch: &Touch, until: &Timepoint) {
-        let (range, access) = (touch.range.clone(), touch.access);
-        self.claims.push(Claim { range, access, until: until.clone() });
+    /// Claims `touch` for a job. The claim is the `standing` one if the next replay would pass the
+    /// checks too; returns whether it is.
+    pub(super) fn claim(
+        &mut self,
+        touch: &Touch,
+        stage: Stage,
+        job: &mut Admission<'_>,
+        standing: Option<StandingClaim>,
+    ) -> bool {
+        // The rules may have changed while the job was parked.
+        let standing = standing.filter(|_| self.check(touch).is_ok());
+        let stands = standing.is_some();
+        // A claim on no bytes conflicts with nothing, but still holds up a dealloca.
+        let is_exempt = self.rules.is_concurrent && touch.by != Toucher::Transfer;
+        let range = if is_exempt { 0..0 } else { touch.range.clone() };
+        let claims = match stage {
+            Stage::Placed => &mut self.placed,
+            Stage::Parked | Stage::AfterParked => self.parked.get_or_insert_default(),
+        };
+        if stage != Stage::Parked {
+            claims.follow(&range, touch.access.writes(), job);
+        }
+        let until = standing.map_or_else(|| Until::Settled(job.done.clone()), Until::Recalled);
+        claims.add(job.queue, range, touch.access.writes(), until);
+        stands
     }
 
-    pub(super) fn stand(&mut self, claim: StandingClaim) {
-        if self.standing.len() == self.standing.capacity() {
-            self.standing.retain(StandingClaim::is_live);
-            self.standing.reserve(self.standing.len()); // Keeps these sweeps amortized.
-        }
-        self.standing.push(claim);
+    /// Claims `touch` for the host, and returns the ends of the ordinary claims that it must follow.
+    pub(super) fn claim_for_host(&mut self, touch: &Touch, until: &Timepoint) -> Vec<Timepoint> {
+        let mut ends = Vec::new();
+        self.placed.conflicts(&touch.range, touch.access.writes(), &mut ends);
+        let until = Until::Settled(until.clone());
+        self.placed.add(None, touch.range.clone(), touch.access.writes(), until);
+        ends
     }
 
-    /// All of the claims. Those made from now on are [checked](Self::check) afresh.
-    pub(super) fn claims(&mut self) -> &mut Claims {
-        for standing in self.standing.drain(..) {
-            standing.recall(|claim| self.claims.push(claim));
+    /// The ends of the parked claims that conflict with `touch`.
+    pub(super) fn parked_conflicts(&mut self, touch: &Touch) -> Vec<Timepoint> {
+        let mut ends = Vec::new();
+        if let Some(parked) = &mut self.parked {
+            parked.conflicts(&touch.range, touch.access.writes(), &mut ends);
         }
-        &mut self.claims
+        ends
+    }
+
+    /// The ends of all the claims on some of `range`, parked ones included.
+    pub(super) fn users_of(&mut self, range: &Range<usize>) -> Vec<Timepoint> {
+        let mut ends = self.parked_conflicts(&Touch::all_of(range.clone(), Access::Write));
+        self.placed.conflicts(range, true, &mut ends);
+        ends
+    }
+
+    /// The ends of all the claims. Every standing claim is recalled.
+    pub(super) fn users(&mut self) -> Vec<Timepoint> {
+        let mut ends = Vec::new();
+        self.parked.iter_mut().for_each(|parked| parked.all(&mut ends));
+        self.placed.all(&mut ends);
+        ends
     }
 
     pub(super) fn rules(&self) -> Rules {
         self.rules
     }
 
+    /// Every later claim is [checked](Self::check) against the new rules.
     pub(super) fn change_rules(&mut self) -> &mut Rules {
-        self.claims();
+        self.users();
         &mut self.rules
     }
 
@@ -97,7 +152,7 @@ impl Usage {
     /// Refuses all use of `range` until it is unmapped, and returns the claims to wait for.
     pub(super) fn map(&mut self, range: &Range<usize>) -> Vec<Timepoint> {
         self.mapped.insert(range.start, range.end);
-        self.claims().conflicts(range, Access::Write)
+        if self.rules.is_concurrent { self.users() } else { self.users_of(range) }
     }
 
     pub(super) fn unmap(&mut self, range: &Range<usize>) {
@@ -120,15 +175,16 @@ impl Rules {
         self.check_live()?;
         self.check_awake()?;
         ensure!(
-            !(self.is_read_only && touch.access == Access::Write),
+            !(self.is_read_only && touch.access >= Access::Write),
             FailedPrecondition,
-            "the buffer was imported read-only: a kernel must declare it with `read()`"
+            "the buffer is read-only: a kernel must declare it with `read()`"
         );
+        let needs_backing = touch.by != Toucher::Kernel && !touch.range.is_empty();
         match self.backed {
-            Some(backed) if touch.backed_to > backed => Err(error!(
+            Some(backed) if needs_backing && touch.range.end > backed => Err(error!(
                 OutOfRange,
                 "bytes up to {} of the buffer are used, but only {backed} are backed: resize it",
-                touch.backed_to
+                touch.range.end
             )),
             _ => Ok(()),
         }

@@ -5,19 +5,45 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::ir::Access;
-use crate::memory::{Allocation, Shortage, Ticket, Touch, claim_all};
-use crate::schedule::{Action, Admission, HEAVY, Issued, Turn};
+use crate::memory::{Allocation, Shortage, Ticket, Touch};
+use crate::schedule::{Action, Admission, DeviceState, HEAVY, Issued, Stage, Turn};
 use crate::{Buffer, Result, Timepoint};
 
 /// The claims under which a host call moves buffers' bytes.
 pub(super) struct HostAccess(pub(super) SmallVec<[(Buffer, Access); 1]>);
 
+impl HostAccess {
+    fn touches(&self) -> impl Iterator<Item = (&Allocation, Touch)> {
+        let touch = |buffer: &Buffer, access| Touch::all_of(buffer.range.clone(), access);
+        self.0.iter().map(move |(buffer, access)| (&*buffer.allocation, touch(buffer, *access)))
+    }
+}
+
 impl Action for HostAccess {
-    fn admit(&mut self, admission: &mut Admission<'_>) -> Result<()> {
-        let touches = self.0.iter().map(|(buffer, access)| {
-            (&buffer.allocation, Touch::all_of(buffer.range.clone(), *access))
-        });
-        claim_all(touches, admission)
+    fn devices(&self) -> Vec<Arc<DeviceState>> {
+        let mut devices: Vec<_> = self.0.iter().map(|(buffer, _)| buffer.device()).collect();
+        devices.dedup();
+        devices.into_iter().map(|device| device.state().clone()).collect()
+    }
+
+    fn admit(&mut self, job: &mut Admission<'_>) -> Result<()> {
+        self.touches().try_for_each(|(allocation, touch)| allocation.admit(&touch, job))
+    }
+
+    fn claim(&mut self, stage: Stage, job: &mut Admission<'_>) {
+        self.touches()
+            .for_each(|(allocation, touch)| _ = allocation.claim(&touch, stage, job, None));
+    }
+
+    fn check_contents(&self) -> Result<()> {
+        let mut reads = self.touches().filter(|(_, touch)| touch.access != Access::Overwrite);
+        reads.try_for_each(|(allocation, touch)| allocation.check_contents(&touch.range))
+    }
+
+    fn finish(&mut self, outcome: Result<()>) -> Result<()> {
+        self.touches()
+            .for_each(|(it, touch)| it.note_outcome(&touch.range, touch.access, &outcome));
+        outcome
     }
 }
 

@@ -6,9 +6,9 @@ use smallvec::SmallVec;
 
 use crate::backend::Work;
 use crate::ir::Word;
-use crate::memory::{Scratch, claim_all};
+use crate::memory::Scratch;
 use crate::record::{Assignment, Offer, REPORT, Segment, Source, Step, Values};
-use crate::schedule::{Action, Admission, HEAVY, Issued, Need, Turn};
+use crate::schedule::{Action, Admission, HEAVY, Issued, Need, Stage, Turn};
 use crate::trace::Zones;
 use crate::{Buffer, CommandBuffer, ErrorKind, MemoryKind, Result, Timepoint};
 
@@ -28,8 +28,8 @@ pub(super) struct Execute {
     next_step: usize,
     /// For each loop that the host is in, outermost first.
     turns_left: Vec<u32>,
-    /// The segments that were made for this submission alone, and may not have run yet.
-    specialized: Vec<Segment>,
+    /// The indirect dispatch that was last given its grid. The next report comes after it has run.
+    indirect: Option<Box<Segment>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,7 +55,7 @@ impl Execute {
             issued: None,
             next_step: 0,
             turns_left: Vec::new(),
-            specialized: Vec::new(),
+            indirect: None,
         }
     }
 
@@ -81,7 +81,7 @@ impl Execute {
             self.channels_begun += 1;
         }
         if recorded.reports_len > 0 {
-            let reports = device.allocate_in(MemoryKind::Pinned, recorded.reports_len)?;
+            let reports = device.allocate_uninit_in(MemoryKind::Pinned, recorded.reports_len)?;
             if recorded.zones.is_some() && self.purpose == Purpose::Run {
                 Zones::clear(&mut reports.map()?);
                 self.issued = Some(Instant::now());
@@ -98,7 +98,7 @@ impl Execute {
             self.next_step += 1;
             match step {
                 Step::Run(segment) => {
-                    self.specialized.extend(self.send(segment, [0; 3], turn)?);
+                    self.send(segment, turn)?;
                     return Ok(segment.need());
                 }
                 Step::Offer(offer) => {
@@ -109,12 +109,12 @@ impl Execute {
                 }
                 Step::Indirect(segment) => {
                     let counts = self.report()?;
-                    self.specialized.clear();
                     if !counts.contains(&0) {
-                        let sent = self.send(segment, counts, turn);
-                        let sent = sent.map_err(|error| error.with_operation("dispatch_indirect"));
-                        self.specialized.extend(sent?);
-                        return Ok(segment.need());
+                        let direct = segment.with_counts(&self.commands.0.device, counts);
+                        let direct = direct.map_err(|it| it.with_operation("dispatch_indirect"))?;
+                        self.send(&direct, turn)?;
+                        self.indirect = Some(Box::new(direct));
+                        return Ok(Need::Order);
                     }
                 }
                 &Step::EnterLoop { limit, divisor } => {
@@ -122,7 +122,7 @@ impl Execute {
                 }
                 &Step::Turn { exit } => {
                     let [condition, ..] = self.report()?;
-                    self.specialized.clear();
+
                     match self.turns_left.pop() {
                         Some(left @ 1..) if condition != 0 => self.turns_left.push(left - 1),
                         _ => self.next_step = exit,
@@ -144,9 +144,7 @@ impl Execute {
         while let Some(step) = self.commands.0.steps.get(self.next_step) {
             self.next_step += 1;
             match step {
-                Step::Run(segment) if segment.prepared.is_some() => {
-                    self.send(segment, [0; 3], turn)?;
-                }
+                Step::Run(segment) => self.send(segment, turn)?,
                 Step::Offer(offer) if self.offer(offer, turn)? => self.next_step = offer.end,
                 _ => {}
             }
@@ -157,29 +155,21 @@ impl Execute {
 
     /// Whether the stream has taken it.
     fn offer(&self, offer: &Offer, turn: &mut Turn<'_>) -> Result<bool> {
-        match self.send(&offer.segment, [0; 3], turn) {
+        match self.send(&offer.segment, turn) {
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(false),
-            sent => sent.map(|_| true),
+            sent => sent.map(|()| true),
         }
     }
 
-    /// Gives the stream one of the command buffer's segments, with `counts` for an indirect grid.
-    /// If that took a specialized copy, the caller keeps it until it has run.
-    fn send(
-        &self,
-        segment: &Segment,
-        counts: [u32; 3],
-        turn: &mut Turn<'_>,
-    ) -> Result<Option<Segment>> {
+    /// Gives the stream one of the command buffer's segments.
+    fn send(&self, segment: &Segment, turn: &mut Turn<'_>) -> Result<()> {
         let recorded = &*self.commands.0;
         let mut own_table = SmallVec::new();
         let table = self.table(segment, &mut own_table);
-        let specialize = || segment.specialize(&recorded.device, table, counts);
-        let special = segment.prepared.is_none().then(specialize).transpose()?;
-        let Segment { list, prepared, .. } = special.as_ref().unwrap_or(segment);
+        let Segment { list, prepared, .. } = segment;
         let work = Work {
             commands: list,
-            prepared: prepared.as_deref().expect("a specialized segment is prepared"),
+            prepared: prepared.as_deref().expect("only an indirect dispatch is not prepared"),
             table,
             serial: self.serial,
             counters: &recorded.counters,
@@ -191,8 +181,7 @@ impl Execute {
                 Purpose::Run => turn.execute(Some(&work)),
                 Purpose::WarmUp => turn.warm_up(&work),
             }
-        }?;
-        Ok(special)
+        }
     }
 
     /// What the segment before has reported, which means that all that was sent has run.
@@ -257,17 +246,22 @@ impl Action for Execute {
     }
 
     fn admit(&mut self, admission: &mut Admission<'_>) -> Result<()> {
-        let recorded = &*self.commands.0;
-        let table = &recorded.table;
-        match &recorded.standing {
-            Some(standing) if !admission.follows_conflicts => {
-                standing.claim(admission)?;
-                claim_all(table.slots().filter_map(|it| it.touch(&self.bindings)), admission)
-            }
-            _ => {
-                claim_all(table.entries.iter().filter_map(|it| it.touch(&self.bindings)), admission)
-            }
+        self.commands.0.footprint.admit(&self.bindings, admission)
+    }
+
+    fn claim(&mut self, stage: Stage, admission: &mut Admission<'_>) {
+        self.commands.0.footprint.claim(&self.bindings, stage, admission);
+    }
+
+    fn check_contents(&self) -> Result<()> {
+        match self.purpose {
+            Purpose::Run => self.commands.0.check_contents(&self.bindings).map(drop),
+            Purpose::WarmUp => Ok(()),
         }
+    }
+
+    fn count_added_wait(&self) {
+        self.commands.0.counters.count_added_wait();
     }
 
     fn weight(&self) -> usize {
@@ -295,7 +289,11 @@ impl Action for Execute {
     fn finish(&mut self, outcome: Result<()>) -> Result<()> {
         let recorded = &*self.commands.0;
         let begun = &recorded.channels[..self.channels_begun];
-        begun.iter().map(|channel| channel.backend.end()).fold(outcome, Result::and)?;
+        let outcome = begun.iter().map(|channel| channel.backend.end()).fold(outcome, Result::and);
+        match self.purpose {
+            Purpose::Run => recorded.note_outcome(&self.bindings, outcome),
+            Purpose::WarmUp => outcome,
+        }?;
         if let (Some(zones), Some(issued), Some(reports)) =
             (&recorded.zones, self.issued, &self.reports)
         {

@@ -10,7 +10,7 @@ use super::{Queue, Readback, Submission};
 use crate::ir::Access;
 use crate::memory::staging;
 use crate::schedule::{Completion, HostCall};
-use crate::{Buffer, HostBuffer, MemoryKind, Operand, Pod, Result, error};
+use crate::{Buffer, HostBuffer, MemoryKind, Operand, Pod, Result, ensure, error};
 
 /// A download of up to this many bytes stays on the stream, and is copied out by whoever awaits it.
 const SMALL_DOWNLOAD: usize = 4 << 20;
@@ -95,7 +95,7 @@ impl Queue {
     #[doc(alias = "cuMemcpyHtoDAsync")]
     pub fn upload(&self, bytes: impl AsRef<[u8]> + Send + 'static, target: &Buffer) -> Submission {
         let checked = target.check_len("upload", bytes.as_ref().len());
-        self.transfer(checked, target, Access::Write, move |target| {
+        self.transfer(checked, target, Access::Overwrite, move |target| {
             let bytes = bytes.as_ref();
             target.check_len("upload", bytes.len())?;
             staging::upload_bytes(target, bytes)
@@ -107,7 +107,7 @@ impl Queue {
     ///
     /// `read` gets a target's index, an offset within it, and the bytes from there to fill. It is
     /// called on several threads at once, roughly in order, and once for each byte. If it fails or
-    /// panics the submission fails, and the targets are left partly written.
+    /// panics the submission fails, and all the targets hold its error. They must not overlap.
     ///
     /// ```
     /// # fn main() -> hal_core::Result<()> {
@@ -125,9 +125,11 @@ impl Queue {
     ) -> Submission {
         let declared = targets.into_iter().map(|target| {
             self.device.check_owns("the buffer", target.device())?;
-            Ok((target.clone(), Access::Write))
+            Ok((target.clone(), Access::Overwrite))
         });
-        self.on_host_with(declared.collect(), |declared| {
+        let declared = declared.collect::<Result<SmallVec<_>>>();
+        let declared = declared.and_then(|declared| check_apart(&declared).map(|()| declared));
+        self.on_host_with(declared, |declared| {
             let targets: Vec<_> = declared.iter().map(|(target, _)| target.clone()).collect();
             staging::upload(&targets, read)
         })
@@ -157,14 +159,14 @@ impl Queue {
             return self.transfer(checked, source, Access::Read, download).reading(read);
         }
         let pinned =
-            checked.and_then(|()| self.device.allocate_in(MemoryKind::Pinned, source.len()));
+            checked.and_then(|()| self.device.allocate_uninit_in(MemoryKind::Pinned, source.len()));
         let copy = self.one_command(|rec| rec.copy(source, pinned.as_ref().map_err(Clone::clone)?));
         copy.reading(move || Ok(bytemuck::pod_collect_to_vec(&pinned?.map::<u8>()?)))
     }
 
     /// Fills all of `target` from `file`, starting at byte `offset` of the file.
     pub fn read_file(&self, file: Arc<File>, offset: u64, target: &Buffer) -> Submission {
-        self.transfer(Ok(()), target, Access::Write, move |target| {
+        self.transfer(Ok(()), target, Access::Overwrite, move |target| {
             let what = format!("cannot read {} bytes at offset {offset} of the file", target.len());
             staging::read_file(&file, offset, target).map_err(|error| error.context(what))
         })
@@ -201,4 +203,16 @@ impl Queue {
         let submission = self.start(buffers.clone().map(HostAccess));
         submission.on_host(HostCall::Whole(Box::new(move || function(&buffers?))))
     }
+}
+
+/// Refuses targets that overlap, since several threads write them at once.
+fn check_apart(targets: &[(Buffer, Access)]) -> Result<()> {
+    let target = |index: usize| &targets[index].0;
+    let mut order: Vec<_> = (0..targets.len()).filter(|&index| !target(index).is_empty()).collect();
+    order.sort_by_key(|&index| (Arc::as_ptr(&target(index).allocation), target(index).range.start));
+    for &[first, second] in order.array_windows() {
+        let overlap = target(first).write().overlaps(&target(second).write());
+        ensure!(!overlap, InvalidArgument, "targets {first} and {second} overlap");
+    }
+    Ok(())
 }

@@ -185,7 +185,6 @@ impl Queue {
     pub fn dealloca(&self, buffer: &Buffer) -> Submission {
         let owned = self.device.check_owns("the buffer", buffer.device());
         self.start(owned.map(|()| Dealloca::new(buffer.allocation.clone(), self.index)))
-            .after_conflicts()
     }
 
     /// A wait that ends once fewer than `limit` of the submissions sent so far are unfinished, not
@@ -205,6 +204,27 @@ impl Queue {
     /// ```
     pub fn room(&self, limit: usize) -> Wait<()> {
         self.device.scheduler(self.index).room(limit)
+    }
+
+    /// How many of its submissions have waited for another queue's use of their memory, though they
+    /// were not sent [`after`](Submission::after) that work.
+    ///
+    /// If this rises on a queue that should run independently, look for a buffer that is declared
+    /// written but is only read, or see [`Buffer::allow_concurrent_use`].
+    /// [`CommandBuffer::stats`] has the count for each command buffer.
+    ///
+    /// ```
+    /// # fn main() -> hal_core::Result<()> {
+    /// # let device = cpu_hal::open("cpu")?;
+    /// let weights = device.upload(&[1u32; 64])?;
+    /// for index in 0..2 {
+    ///     device.queue(index).copy(&weights, &device.allocate(256)?).send()?;
+    /// }
+    /// assert_eq!(device.queue(1).added_waits(), 0); // readers do not wait for each other
+    /// # Ok(()) }
+    /// ```
+    pub fn added_waits(&self) -> u64 {
+        self.device.scheduler(self.index).added_waits()
     }
 
     fn start(&self, action: Result<impl Action>) -> Submission {

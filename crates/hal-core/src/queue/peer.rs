@@ -10,15 +10,14 @@ impl Queue {
     /// Copies `source` to `target`, which must be as long. Each may belong to any device.
     ///
     /// The bytes go straight from one GPU to the other where the two allow it, and otherwise through
-    /// pinned memory in overlapping chunks. As with any submission, work on other queues is ordered
-    /// against it by [`after`](Submission::after).
+    /// pinned memory in overlapping chunks. It is ordered against the work of both devices.
     ///
     /// ```
     /// # fn main() -> hal_core::Result<()> {
     /// # let (first, second) = (cpu_hal::open("cpu")?, cpu_hal::open("cpu")?);
     /// let (source, target) = (first.allocate(8)?, second.allocate(8)?);
-    /// let filled = first.queue(0).fill(&source, 7u32).send()?;
-    /// second.queue(0).copy_between_devices(&source, &target).after(&filled).send()?;
+    /// first.queue(0).fill(&source, 7u32).send()?;
+    /// second.queue(0).copy_between_devices(&source, &target).send()?;
     /// assert_eq!(target.download::<u32>()?, [7, 7]);
     /// # Ok(()) }
     /// ```
@@ -29,7 +28,7 @@ impl Queue {
             return self.copy(source, target);
         }
         let declared = check(source, target).map(|()| {
-            smallvec::smallvec![(source.clone(), Access::Read), (target.clone(), Access::Write)]
+            smallvec::smallvec![(source.clone(), Access::Read), (target.clone(), Access::Overwrite)]
         });
         self.on_host_with(declared, |buffers| copy(&buffers[0].0, &buffers[1].0))
     }
@@ -55,8 +54,8 @@ fn copy(source: &Buffer, target: &Buffer) -> Result<()> {
     if [source, target].iter().all(|it| it.kind() == MemoryKind::Device && !it.is_empty()) {
         let (from, to) = (source.device().backend(), target.device().backend());
         // SAFETY: the buffers are equally long, do not overlap, and are kept by their claims.
-        if let Some(outcome) = unsafe { to.copy_from_peer(extent(target), from, extent(source)) } {
-            return outcome;
+        if unsafe { to.copy_from_peer(extent(target), from, extent(source)) }? {
+            return Ok(());
         }
     }
     staging::copy_between_devices(source, target)

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::backend::Stream;
 use crate::memory::QueueScratch;
-use crate::schedule::{Health, Scheduler};
+use crate::schedule::{DeviceState, Scheduler};
 use crate::sync::Mutex;
 use crate::workers::Workers;
 use crate::{Result, error};
@@ -17,7 +17,7 @@ pub(crate) struct QueueSet {
     /// Filled from the front, and read without a lock.
     slots: Box<[OnceLock<Slot>]>,
     count: Mutex<usize>,
-    health: Arc<Health>,
+    state: Arc<DeviceState>,
     workers: Arc<Workers>,
 }
 
@@ -33,7 +33,7 @@ impl QueueSet {
         Self {
             slots: (0..initial + MAX_ADDED).map(|_| OnceLock::new()).collect(),
             count: Mutex::new(0),
-            health: Arc::new(Health::new()),
+            state: Arc::new(DeviceState::new()),
             workers: workers.clone(),
         }
     }
@@ -46,7 +46,7 @@ impl QueueSet {
         })?;
         let stream = stream()?;
         let partition = stream.compute_units();
-        let scheduler = Scheduler::new(stream, &self.health, &self.workers);
+        let scheduler = Scheduler::new(stream, &self.state, &self.workers);
         slot.get_or_init(|| Slot { scheduler, partition, scratch: QueueScratch::default() });
         *count += 1;
         Ok(*count - 1)
@@ -65,8 +65,8 @@ impl QueueSet {
         &self.slot(index).scratch
     }
 
-    pub(crate) fn check_not_lost(&self) -> Result<()> {
-        self.health.check()
+    pub(crate) fn state(&self) -> &Arc<DeviceState> {
+        &self.state
     }
 
     /// Releases the streams. The queues have no jobs left.

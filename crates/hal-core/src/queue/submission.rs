@@ -42,7 +42,7 @@ impl<T> Submission<T> {
         output: T,
     ) -> Self {
         let job = action.map(|action| Job::new(action, done, queue.device.keep_open()));
-        let place = Place { is_ordered: true, follows_conflicts: queue.device.orders_conflicts() };
+        let place = Place { is_ordered: true, follows_parked: queue.device.follows_parked() };
         Self { queue: queue.clone(), job, place, stopwatch: None, output }
     }
 
@@ -95,27 +95,25 @@ impl<T> Submission<T> {
         }
     }
 
-    /// Runs only after the work that was sent earlier, to any queue, and conflicts with it: one of
-    /// the two writes bytes that the other touches. A failure of that work does not spread.
+    /// Also follows conflicting work that is still waiting for a semaphore's signal to be sent.
     ///
-    /// If all that shares a buffer is sent like this, none of it races. The device option
-    /// `after_conflicts=on` does that for every submission.
-    ///
-    /// It costs time for each allocation named, and for each unfinished submission followed. A write
-    /// stands for all that it covers, but every read follows each of the writes to its bytes: before
-    /// queueing thousands of both, wait for [`room`](Queue::room).
+    /// Every submission follows the earlier work that touches the same bytes, except such work,
+    /// because the later submission could be the one that signals. With this it is followed too, so
+    /// the signal must not depend on this submission. The device option `after_conflicts=on` sends
+    /// every submission this way.
     ///
     /// ```
     /// # fn main() -> hal_core::Result<()> {
     /// # let device = cpu_hal::open("cpu")?;
-    /// let (x, y) = (device.allocate(4)?, device.allocate(4)?);
-    /// device.queue(0).fill(&x, 7u32).send()?;
+    /// let (x, y, gate) = (device.allocate(4)?, device.allocate(4)?, hal_core::Semaphore::new());
+    /// device.queue(0).fill(&x, 7u32).after(&gate.at(1)).send()?;
     /// device.queue(1).copy(&x, &y).after_conflicts().send()?;
+    /// gate.signal(1)?;
     /// assert_eq!(y.download::<u32>()?, [7]);
     /// # Ok(()) }
     /// ```
     pub fn after_conflicts(mut self) -> Self {
-        self.place.follows_conflicts = true;
+        self.place.follows_parked = true;
         self
     }
 
@@ -124,8 +122,8 @@ impl<T> Submission<T> {
         self.edit(|job| job.signal(semaphore, value))
     }
 
-    /// Leaves the queue's order: this follows only what it is [`after`](Self::after), and while it
-    /// waits for work that is not sent yet, it holds up nothing.
+    /// Leaves the queue's order: this follows only what it is [`after`](Self::after) and the work
+    /// that it conflicts with. While it waits for a signal that is not sent yet, it holds up nothing.
     pub fn unordered(mut self) -> Self {
         self.place.is_ordered = false;
         self

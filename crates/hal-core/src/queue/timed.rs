@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Queue;
 use super::execute::Execute;
-use crate::schedule::{Action, Admission, Issued, Job, Need, Turn};
+use crate::schedule::{Action, Admission, Issued, Job, Need, Stage, Turn};
 use crate::{Buffer, MemoryKind, Result, Timepoint};
 
 const STAMP: usize = size_of::<u64>();
@@ -26,7 +26,7 @@ struct Timed {
 impl Stopwatch {
     /// Also returns the memory that it will write, for [`elapsed`].
     pub(super) fn new(queue: &Queue) -> Result<(Self, Buffer)> {
-        let stamps = queue.device.allocate_in(MemoryKind::Pinned, 2 * STAMP)?;
+        let stamps = queue.device.allocate_uninit_in(MemoryKind::Pinned, 2 * STAMP)?;
         let stamp = |offset| -> Result<_> {
             let mut rec = queue.device.record();
             rec.timestamp(&stamps.slice(offset..offset + STAMP)?);
@@ -57,9 +57,19 @@ impl Action for Timed {
     }
 
     fn admit(&mut self, admission: &mut Admission<'_>) -> Result<()> {
-        // The job goes last, since nothing may refuse it once it has superseded other claims.
-        let [start, job, stop] = self.actions();
-        [start, stop, job].into_iter().try_for_each(|action| action.admit(admission))
+        self.actions().into_iter().try_for_each(|action| action.admit(admission))
+    }
+
+    fn claim(&mut self, stage: Stage, admission: &mut Admission<'_>) {
+        self.actions().into_iter().for_each(|action| action.claim(stage, admission));
+    }
+
+    fn check_contents(&self) -> Result<()> {
+        self.job.action.check_contents()
+    }
+
+    fn count_added_wait(&self) {
+        self.job.action.count_added_wait();
     }
 
     fn weight(&self) -> usize {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::variable::VariableId;
 use super::{Operand, Slot, Variable};
 use crate::ir::Descriptor;
-use crate::{Buffer, Pod};
+use crate::{Buffer, Pod, ScalarKind};
 
 /// One argument of a kernel. [`args!`](crate::args) makes a list of them.
 #[derive(Clone, Copy, Debug)]
@@ -14,7 +14,7 @@ pub struct Arg<'a>(pub(super) ArgKind<'a>);
 #[derive(Clone, Copy, Debug)]
 pub(super) enum ArgKind<'a> {
     Buffer(Operand<'a>),
-    Value(&'a [u8]),
+    Value(&'a [u8], Option<ScalarKind>),
     Variable(VariableId),
     Struct(&'a Struct<'a>),
     Described(&'a Arc<dyn Descriptor>, Operand<'a>),
@@ -25,14 +25,29 @@ pub(super) enum ArgKind<'a> {
 impl<'a> Arg<'a> {
     /// A value given as its bytes, for when its type is known only at run time.
     pub fn bytes(bytes: &'a [u8]) -> Self {
-        Self(ArgKind::Value(bytes))
+        Self(ArgKind::Value(bytes, None))
+    }
+
+    /// The bytes of a number. Unlike plain [`bytes`](Self::bytes), they are refused for a parameter
+    /// of the other kind.
+    pub fn scalar(bytes: &'a [u8], kind: ScalarKind) -> Self {
+        Self(ArgKind::Value(bytes, Some(kind)))
+    }
+
+    /// The kind of number that the kernel gets, if it is known to be one.
+    pub(super) fn scalar_kind(&self) -> Option<ScalarKind> {
+        match self.0 {
+            ArgKind::Value(_, kind) => kind,
+            ArgKind::Variable(variable) => variable.kind,
+            _ => None,
+        }
     }
 
     /// How many bytes the kernel gets.
     pub(super) fn size(&self) -> usize {
         match self.0 {
             ArgKind::Buffer(_) => size_of::<u64>(),
-            ArgKind::Value(bytes) => bytes.len(),
+            ArgKind::Value(bytes, _) => bytes.len(),
             ArgKind::Variable(variable) => variable.size,
             ArgKind::Struct(it) => it.bytes.len(),
             ArgKind::Described(descriptor, _) => descriptor.size(),
@@ -154,7 +169,7 @@ pub trait AsArg {
 
 impl<T: Pod> AsArg for T {
     fn as_arg(&self) -> Arg<'_> {
-        Arg::bytes(bytemuck::bytes_of(self))
+        Arg(ArgKind::Value(bytemuck::bytes_of(self), ScalarKind::of::<T>()))
     }
 }
 

@@ -166,7 +166,7 @@ impl<'a> Collective<'a> {
             _ => (true, true),
         };
         let send = self.send.filter(|_| sends).map(|send| send.with_access(Access::Read));
-        [send, self.recv.filter(|_| receives).map(|recv| recv.with_access(Access::Write))]
+        [send, self.recv.filter(|_| receives).map(|recv| recv.with_access(Access::Overwrite))]
     }
 
     fn check(&self, rank: u32, count: u32) -> Result<()> {
@@ -242,7 +242,8 @@ impl Recorder {
     /// A command buffer's collectives always start in program order, so every rank must record
     /// them in the same order. Neighbouring sends and receives on one channel that do not depend on
     /// each other progress together, up to 2,048 of them, so a ring cannot deadlock.
-    /// Submissions that use any of a device's channels must be ordered, alike on every rank.
+    /// Submissions that use any of a device's channels run in the order they were sent, on whichever
+    /// queues, so every rank must also send them in the same order.
     ///
     /// # Errors
     ///
@@ -264,6 +265,7 @@ impl Recorder {
             for side in sides {
                 rec.list.operand(side.map_or(UNUSED, |side| rec.table.region(&side, alignment)));
             }
+            rec.table.name_token(&channel.order);
             rec.list.collective(ir::collectives::Recorded {
                 channel: channel.clone(),
                 op: collective.op,

@@ -3,12 +3,13 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use super::footprint::Footprint;
 use super::steps::{self, REPORT, Steps};
-use super::table::{Source, Table};
+use super::table::Table;
 use super::{Assignment, CommandStats, Counters, Recorder, Values};
 use crate::ir::graphviz::Graphviz;
-use crate::ir::{self, CommandList, Order, Region, VariableGrid};
-use crate::memory::{KeptScratch, Standing, overlap};
+use crate::ir::{self, CommandList, Order, VariableGrid};
+use crate::memory::{KeptScratch, overlap};
 use crate::slow::Slow;
 use crate::trace::Zones;
 use crate::{Buffer, Channel, Device, MemoryKind, Result, ensure};
@@ -49,8 +50,7 @@ pub(crate) struct Recorded {
     unlowered: Option<Box<CommandList>>,
     pub(crate) table: Table,
     variable_grids: Vec<VariableGrid>,
-    /// The claims on the allocations that a reusable command buffer names directly.
-    pub(crate) standing: Option<Standing>,
+    pub(crate) footprint: Footprint,
     /// Its first submission's table, of which later ones change only a few entries.
     pub(crate) first_table: OnceLock<Box<[u64]>>,
     pub(crate) updates: Option<Buffer>,
@@ -89,7 +89,7 @@ impl CommandBuffer {
         let recorded = Recorded {
             steps,
             variable_grids: table.variable_grids(&list)?,
-            standing: list.is_reusable().then(|| standing(&table)),
+            footprint: Footprint::of(&list, &table),
             first_table: OnceLock::new(),
             updates: (!updates.is_empty()).then(|| pin(&device, &updates)).transpose()?,
             scratch: KeptScratch::new(table.scratch_len()),
@@ -142,14 +142,8 @@ impl CommandBuffer {
     }
 }
 
-fn standing(table: &Table) -> Standing {
-    let direct = table.entries.iter().filter(|it| matches!(it.source, Source::Allocation(_)));
-    let touches = direct.filter_map(|entry| entry.touch(&[]));
-    Standing::new(touches.map(|(allocation, touch)| (allocation.clone(), touch)).collect())
-}
-
 fn pin(device: &Device, bytes: &[u8]) -> Result<Buffer> {
-    let buffer = device.allocate_in(MemoryKind::Pinned, bytes.len())?;
+    let buffer = device.allocate_uninit_in(MemoryKind::Pinned, bytes.len())?;
     buffer.map()?.copy_from_slice(bytes);
     Ok(buffer)
 }
@@ -170,11 +164,10 @@ impl Recorded {
     /// Validates a binding table, and says whether its aliasing makes the inferred edges too few.
     pub(crate) fn check_bindings(&self, bindings: &[Buffer]) -> Result<bool> {
         self.table.check_bindings(&self.device, bindings)?;
-        if !self.table.aliases(bindings) {
+        if !self.footprint.aliases(bindings) {
             return Ok(false);
         }
-        let locate =
-            |region: Region| self.table.entries[region.entry()].locate(bindings, &region.range());
+        let locate = |region| self.locate(region, bindings);
         self.list.try_for_each_copy(&mut |source, target| {
             if let Some(((first, from), (second, to))) = locate(source).zip(locate(target)) {
                 ensure!(

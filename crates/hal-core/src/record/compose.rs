@@ -7,9 +7,9 @@ use super::arg::ArgKind;
 use super::table::{Entry, Source, Table};
 use super::variable::{Declared, VariableId};
 use super::{Arg, CommandBuffer, Operand, Recorded, Recorder, Slot};
-use crate::ir::{Access, Region, Word};
+use crate::ir::{Region, Word};
 use crate::memory::overlap;
-use crate::{Buffer, Result, ensure, error};
+use crate::{Buffer, Result, ScalarKind, ensure, error};
 
 /// What stands for one entry of the child's table.
 enum Substitute<'a> {
@@ -112,7 +112,10 @@ impl Recorder {
         let substitute = |entry: &Entry| {
             let index = next;
             let given = match &entry.source {
-                Source::Slot(slot) => self.for_slot(&args[index], slots[*slot].len, entry),
+                &Source::Slot(slot) => {
+                    let is_written = child.footprint.writes_slot(slot);
+                    self.for_slot(&args[index], slots[slot].len, entry.alignment, is_written)
+                }
                 Source::Variable(variable) => {
                     self.for_variable(&args[index], &variables[*variable])
                 }
@@ -133,25 +136,32 @@ impl Recorder {
         entries.iter().map(substitute).collect()
     }
 
-    fn for_slot<'a>(&self, arg: &Arg<'a>, len: usize, entry: &Entry) -> Result<Substitute<'a>> {
+    fn for_slot<'a>(
+        &self,
+        arg: &Arg<'a>,
+        len: usize,
+        alignment: u32,
+        is_written: bool,
+    ) -> Result<Substitute<'a>> {
         let ArgKind::Buffer(operand) = arg.0 else {
             return Err(error!(InvalidArgument, "a buffer or a slot is wanted"));
         };
         let given = operand.len();
         ensure!(given >= len, OutOfRange, "its slot needs {len} bytes, but it has {given}");
         ensure!(
-            entry.access == Access::Read || operand.access == Access::Write,
+            !is_written || operand.access.writes(),
             InvalidArgument,
             "it is declared `read()`, but the command buffer writes its slot"
         );
-        self.table.check(&self.device, &operand, entry.alignment)?;
+        self.table.check(&self.device, &operand, alignment)?;
         Ok(Substitute::Given(operand))
     }
 
     fn for_variable<'a>(&self, arg: &Arg<'_>, theirs: &'a Declared) -> Result<Substitute<'a>> {
         let size = theirs.size;
+        ScalarKind::check(theirs.kind, arg.scalar_kind())?;
         match arg.0 {
-            ArgKind::Value(bytes) if bytes.len() == size => {
+            ArgKind::Value(bytes, _) if bytes.len() == size => {
                 theirs.check(Word::of(bytes)).map(|()| Substitute::Constant(Word::of(bytes)))
             }
             ArgKind::Variable(ours) if ours.size == size => {
@@ -166,11 +176,11 @@ impl Recorder {
         let table = &mut self.table;
         match *substitute {
             Substitute::Unused => Region::update(0, 0),
-            Substitute::Own(ref buffer) => table.adopt(&buffer.write(), entry),
-            Substitute::Given(operand) => table.adopt(&operand, entry),
+            Substitute::Own(ref buffer) => table.region(&buffer.write(), entry.alignment),
+            Substitute::Given(operand) => table.region(&operand, entry.alignment),
             Substitute::Scratch(start) => {
                 let all = table.scratch_for_child(child.table.scratch_len());
-                table.adopt(&Slot { start, ..all }.write(), entry)
+                table.region(&Slot { start, ..all }.write(), entry.alignment)
             }
             Substitute::Variable { ours, theirs } => {
                 table.narrow(ours, theirs);

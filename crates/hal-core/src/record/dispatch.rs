@@ -4,7 +4,7 @@ use super::arg::{ArgKind, Field};
 use super::steps::REPORT;
 use super::{Arg, AsGrid, Count, Operand, Recorder, Struct};
 use crate::ir::{Access, Grid, Patched, Region};
-use crate::{Kernel, Param, Result, ensure, error};
+use crate::{Kernel, Param, ParamUse, Result, ScalarKind, ensure, error};
 
 /// CUDA's limit on a kernel's parameters, which is far above any use on other devices too.
 const MAX_ARGUMENT_BYTES: usize = 32764;
@@ -42,20 +42,11 @@ impl Recorder {
     /// - The kernel is sound with this grid and these arguments.
     /// - It touches only the bytes that the arguments name, in [structs](Struct) and by
     ///   [`uses`](crate::uses) included, and its executable's globals.
-    /// - It writes none that is declared [`read`](crate::Buffer::read).
+    /// - It writes none that is declared [`read`](crate::Buffer::read). Where its PTX shows that it
+    ///   does, the dispatch is ordered as a write all the same.
     /// - Under [`Order::Explicit`](crate::Order::Explicit), no command between the same two barriers
     ///   races with it.
     /// - It touches only the backed bytes of a [growable](crate::Device::reserve) buffer.
-    /// - If a parent [runs](Self::run) this command buffer twice, any globals that it writes are
-    ///   declared with `uses`.
-    /// - No work on another queue races with it, nor does this command buffer when it is sent to two.
-    ///
-    /// Sending is safe, so it is this caller who answers for that last point, however the command
-    /// buffer is later sent. Keep it by ordering the submissions yourself, or by sending all that
-    /// share a buffer [`after_conflicts`](crate::Submission::after_conflicts). Before handing the
-    /// command buffer or its buffers to code that you do not control, open the device with
-    /// `after_conflicts=on`: then no submission can race with another over what the arguments name.
-    /// Declare the globals that a kernel writes with `uses`, and that holds for them too.
     #[doc(alias = "cuLaunchKernel")]
     pub unsafe fn dispatch(
         &mut self,
@@ -142,7 +133,7 @@ impl Recorder {
     ) -> Result<()> {
         let info = kernel.info();
         let check = || {
-            self.device.check_owns("it", &kernel.device)?;
+            self.device.check_owns("it", kernel.device())?;
             kernel.check_workgroup_size()?;
             grid.map_or(Ok(()), |grid| kernel.configured.check_grid(grid))?;
             if let Some(params) = &info.params {
@@ -155,8 +146,9 @@ impl Recorder {
                 );
             }
             let mut bytes = 0usize;
-            for (index, (arg, param)) in with_params(kernel, args).enumerate() {
+            for (index, (arg, param, usage)) in with_params(kernel, args).enumerate() {
                 self.check_argument(arg, param)
+                    .and_then(|()| check_kind(arg, usage))
                     .map_err(|error| error.context(format_args!("argument {index}")))?;
                 bytes = bytes.saturating_add(arg.size());
             }
@@ -176,7 +168,7 @@ impl Recorder {
             ArgKind::Buffer(operand) | ArgKind::Uses(operand) => {
                 self.table.check(&self.device, operand, alignment(param))
             }
-            ArgKind::Value(_) => Ok(()),
+            ArgKind::Value(..) => Ok(()),
             ArgKind::Variable(variable) => self.table.check_variable(*variable),
             ArgKind::Struct(it) => self.check_fields(it),
             ArgKind::Described(descriptor, operand) => {
@@ -204,24 +196,31 @@ impl Recorder {
     }
 
     fn push_dispatch(&mut self, kernel: &Kernel, grid: Grid, args: &[Arg<'_>]) {
-        for (arg, param) in with_params(kernel, args) {
+        for (arg, param, usage) in with_params(kernel, args) {
+            let arg = &as_used(*arg, usage, 0);
             match &arg.0 {
                 ArgKind::Buffer(operand) => {
-                    self.list.buffer_argument(self.table.kernel_region(operand, alignment(param)));
+                    self.list.buffer_argument(self.table.region(operand, alignment(param)));
                 }
-                ArgKind::Uses(operand) => {
-                    self.list.operand(self.table.kernel_region(operand, 1));
-                }
-                ArgKind::Value(bytes) => _ = self.list.value_argument(bytes),
+                ArgKind::Uses(operand) => _ = self.list.operand(self.table.region(operand, 1)),
+                &ArgKind::Value(bytes, kind) => _ = self.list.value_argument(bytes, kind),
                 ArgKind::Struct(Struct { bytes, fields }) => {
-                    let at = self.list.value_argument(bytes);
-                    fields.iter().for_each(|field| self.put(at + field.offset, &field.value));
+                    let at = self.list.value_argument(bytes, None);
+                    for &Field { offset, value } in fields {
+                        self.put(at + offset, &as_used(value, usage, offset));
+                    }
                 }
                 ArgKind::Variable(_) | ArgKind::Described(..) => {
-                    let at = self.list.value_argument(&vec![0; arg.size()]);
+                    let at = self.list.value_argument(&vec![0; arg.size()], arg.scalar_kind());
                     self.put(at, arg);
                 }
             }
+        }
+        for (global, access) in &*kernel.globals {
+            // The user cannot reach a token, and so could not clear an error in it.
+            let access =
+                if global.allocation.is_token { Access::MayWrite.min(*access) } else { *access };
+            self.list.operand(self.table.region(&global.write().with_access(access), 1));
         }
         self.list.dispatch(&kernel.configured, grid);
     }
@@ -230,13 +229,13 @@ impl Recorder {
     fn put(&mut self, at: usize, arg: &Arg<'_>) {
         let word = Patched::Value { at, len: arg.size() };
         match &arg.0 {
-            ArgKind::Value(bytes) => self.list.overwrite_value(at, bytes),
-            ArgKind::Buffer(operand) => self.list.patch(self.table.kernel_region(operand, 1), word),
+            ArgKind::Value(bytes, _) => self.list.overwrite_value(at, bytes),
+            ArgKind::Buffer(operand) => self.list.patch(self.table.region(operand, 1), word),
             ArgKind::Variable(variable) => {
                 self.list.patch(self.table.variable_region(*variable), word)
             }
             &ArgKind::Described(descriptor, ref operand) => {
-                let region = self.table.kernel_region(operand, descriptor.alignment());
+                let region = self.table.region(operand, descriptor.alignment());
                 self.list.patch(region, Patched::Descriptor { at, descriptor: descriptor.clone() });
             }
             ArgKind::Struct(_) | ArgKind::Uses(_) => unreachable!("these are refused as fields"),
@@ -252,9 +251,33 @@ fn is_passed(arg: &Arg<'_>) -> bool {
 fn with_params<'a, 'b>(
     kernel: &'a Kernel,
     args: &'a [Arg<'b>],
-) -> impl Iterator<Item = (&'a Arg<'b>, Option<Param>)> {
-    let mut params = kernel.info().params.as_deref().unwrap_or_default().iter();
-    args.iter().map(move |arg| (arg, if is_passed(arg) { params.next().copied() } else { None }))
+) -> impl Iterator<Item = (&'a Arg<'b>, Option<Param>, Option<&'a ParamUse>)> {
+    let mut params = kernel.info().params.as_deref().unwrap_or_default().iter().copied();
+    let mut uses = kernel.info().param_uses.iter();
+    args.iter().map(move |arg| match is_passed(arg) {
+        true => (arg, params.next(), uses.next()),
+        false => (arg, None, None),
+    })
+}
+
+/// `arg`, which is at `offset` of its parameter, as a write if the kernel may store through it.
+fn as_used<'a>(mut arg: Arg<'a>, usage: Option<&ParamUse>, offset: usize) -> Arg<'a> {
+    if let ArgKind::Buffer(operand) | ArgKind::Described(_, operand) = &mut arg.0
+        && usage.is_some_and(|it| it.stores_through.contains(&(offset as u32)))
+    {
+        operand.access = operand.access.max(Access::MayWrite);
+    }
+    arg
+}
+
+fn check_kind(arg: &Arg<'_>, usage: Option<&ParamUse>) -> Result<()> {
+    let wanted = usage.and_then(|usage| usage.kind);
+    ensure!(
+        !(matches!(arg.0, ArgKind::Buffer(_)) && wanted == Some(ScalarKind::Float)),
+        InvalidArgument,
+        "a float is wanted, but a buffer was given"
+    );
+    ScalarKind::check(wanted, arg.scalar_kind())
 }
 
 fn check_fits(arg: &Arg<'_>, param: Param) -> Result<()> {

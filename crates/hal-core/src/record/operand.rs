@@ -47,6 +47,16 @@ impl Slot {
     pub fn write(self) -> Operand<'static> {
         self.into()
     }
+
+    /// See [`Buffer::overwrite`].
+    pub fn overwrite(self) -> Operand<'static> {
+        Operand::from(self).with_access(Access::Overwrite)
+    }
+
+    /// See [`Buffer::may_write`].
+    pub fn may_write(self) -> Operand<'static> {
+        Operand::from(self).with_access(Access::MayWrite)
+    }
 }
 
 /// A [`Buffer`] or a [`Slot`], and whether a command may write it.

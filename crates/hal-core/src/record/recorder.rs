@@ -1,6 +1,5 @@
 //! The builder of command buffers, and its transfer commands.
 
-use std::any::Any;
 use std::fmt;
 
 use super::table::Table;
@@ -107,7 +106,7 @@ impl Recorder {
     /// and of this device.
     #[doc(alias = "cuMemset")]
     pub fn fill<'a, T: Pod>(&mut self, target: impl Into<Operand<'a>>, value: T) -> Result<()> {
-        let target = target.into().with_access(Access::Write);
+        let target = target.into().with_access(Access::Overwrite);
         self.record("fill", |rec| rec.fill_bytes(&target, bytemuck::bytes_of(&value)))
     }
 
@@ -140,7 +139,7 @@ impl Recorder {
     /// `InvalidArgument` if the lengths differ, or `target` is another device's.
     #[doc(alias = "cuMemcpyHtoD")]
     pub fn update<'a, T: Pod>(&mut self, target: impl Into<Operand<'a>>, data: &[T]) -> Result<()> {
-        let target = target.into().with_access(Access::Write);
+        let target = target.into().with_access(Access::Overwrite);
         let data = bytemuck::cast_slice(data);
         self.record("update", |rec| {
             check_equal_lengths(data.len(), target.len())?;
@@ -167,7 +166,7 @@ impl Recorder {
         target: impl Into<Operand<'a>>,
     ) -> Result<()> {
         let source = source.into().with_access(Access::Read);
-        let target = target.into().with_access(Access::Write);
+        let target = target.into().with_access(Access::Overwrite);
         self.record("copy", |rec| {
             rec.check_operands(&[source, target])?;
             check_equal_lengths(source.len(), target.len())?;
@@ -256,33 +255,6 @@ impl Recorder {
     pub(super) fn check_operands(&self, operands: &[Operand<'_>]) -> Result<()> {
         operands.iter().try_for_each(|operand| self.table.check(&self.device, operand, 1))
     }
-}
-
-/// Records a [`Native`](crate::backend::Native) operation over `operands`. Backends wrap this in a
-/// typed function.
-///
-/// # Errors
-///
-/// `InvalidArgument` if an operand is another device's or another recorder's.
-///
-/// # Safety
-///
-/// - Run by the backend, `payload` touches only its operands.
-/// - It writes only those that are declared so.
-pub unsafe fn record_native(
-    recorder: &mut Recorder,
-    name: &str,
-    operands: &[Operand<'_>],
-    payload: Box<dyn Any + Send + Sync>,
-) -> Result<()> {
-    recorder.record("native", |rec| {
-        rec.check_operands(operands).map_err(|error| error.context(format_args!("{name:?}")))?;
-        for operand in operands {
-            rec.list.operand(rec.table.region(operand, 1));
-        }
-        rec.list.native(name, payload.into());
-        Ok(())
-    })
 }
 
 fn check_equal_lengths(source: usize, target: usize) -> Result<()> {

@@ -17,6 +17,9 @@ pub struct CommandStats {
     pub captures: u64,
     /// Times that the device waited for the host to read a condition or an indirect grid.
     pub host_steps: u64,
+    /// Submissions that waited for another queue's use of their memory, though they were not sent
+    /// [`after`](crate::Submission::after) it. See [`Queue::added_waits`](crate::Queue::added_waits).
+    pub added_waits: u64,
 }
 
 /// Where a backend counts [`CommandStats`].
@@ -26,6 +29,7 @@ pub struct Counters {
     repoints: AtomicU64,
     captures: AtomicU64,
     host_steps: AtomicU64,
+    added_waits: AtomicU64,
 }
 
 impl Counters {
@@ -48,12 +52,17 @@ impl Counters {
         self.host_steps.fetch_add(1, Relaxed);
     }
 
+    pub(crate) fn count_added_wait(&self) {
+        self.added_waits.fetch_add(1, Relaxed);
+    }
+
     pub(super) fn read(&self) -> CommandStats {
         CommandStats {
             builds: self.builds.load(Relaxed),
             repoints: self.repoints.load(Relaxed),
             captures: self.captures.load(Relaxed),
             host_steps: self.host_steps.load(Relaxed),
+            added_waits: self.added_waits.load(Relaxed),
         }
     }
 }

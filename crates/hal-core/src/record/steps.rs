@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::ir::{self, Builder, CommandList, DispatchOp, Grid, Op, Region};
+use crate::ir::{Builder, CommandList, DispatchOp, Grid, Op, Region};
 use crate::{Device, ErrorKind, Features, Result};
 
 /// Where counts or a condition are copied to. Each report is read before the next is written.
@@ -57,7 +57,7 @@ pub(crate) struct Offer {
 
 /// Commands that go to the backend in one piece. What it built drops before what that refers to.
 pub(crate) struct Segment {
-    /// `None` if each submission has to [specialize](Self::specialize) it.
+    /// `None` for an indirect dispatch, which is prepared [for each grid](Self::with_counts).
     pub(crate) prepared: Option<Box<dyn Any + Send + Sync>>,
     pub(crate) list: Arc<CommandList>,
     /// Which entries of the command buffer's table make up its own, if it is not the whole list.
@@ -84,7 +84,7 @@ enum Decider {
 
 impl Decider {
     fn of(features: Features) -> Self {
-        if features.variables && features.control_flow { Self::Device } else { Self::Host }
+        if features.control_flow { Self::Device } else { Self::Host }
     }
 }
 
@@ -158,9 +158,7 @@ impl Cutter<'_> {
         }
         let mut segment = self.unprepared(&stretch);
         if !(0..segment.list.len()).any(|index| needs_host(&segment.list, index, Decider::Host)) {
-            if self.device.info().features.variables || !segment.list.has_patches() {
-                segment.prepare(self.device)?;
-            }
+            segment.prepare(self.device)?;
             self.steps.push(Step::Run(segment));
             return Ok(());
         }
@@ -273,15 +271,11 @@ impl Segment {
         Ok(())
     }
 
-    /// The same commands for one submission, which has `table` for them and has reported `counts`.
-    pub(crate) fn specialize(
-        &self,
-        device: &Device,
-        table: &[u64],
-        counts: [u32; 3],
-    ) -> Result<Self> {
-        let list = Arc::new(ir::specialize(&self.list, table, counts)?);
-        let mut special = Self { prepared: None, list, entries: None, reports: self.reports };
-        special.prepare(device).map(|()| special)
+    /// The same indirect dispatch over the `counts` that were reported.
+    pub(crate) fn with_counts(&self, device: &Device, counts: [u32; 3]) -> Result<Self> {
+        let list = Arc::new(self.list.with_counts(counts)?);
+        let mut direct =
+            Self { prepared: None, list, entries: self.entries.clone(), reports: false };
+        direct.prepare(device).map(|()| direct)
     }
 }

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::operand::{Operand, Slot, Target};
 use super::variable::Declared;
-use crate::ir::{Access, REPORTS, Region, Word};
-use crate::memory::{Allocation, Touch, overlap};
+use crate::ir::{REPORTS, Region, Word};
+use crate::memory::Allocation;
 use crate::{Buffer, Device, Result, ensure};
 
 pub(crate) struct Table {
@@ -28,7 +28,7 @@ pub(crate) struct Table {
 /// What was so before one change.
 pub(super) enum Undo {
     Added(u32),
-    Used { entry: u32, touched: Range<usize>, access: Access, backed_to: usize, alignment: u32 },
+    Aligned { entry: u32, alignment: u32 },
     Narrowed { variable: usize, range: RangeInclusive<u32> },
 }
 
@@ -53,11 +53,6 @@ const SCANNED: usize = 16;
 
 pub(crate) struct Entry {
     pub(crate) source: Source,
-    /// From the first byte that commands touch to the last.
-    pub(crate) touched: Range<usize>,
-    pub(crate) access: Access,
-    /// The end of the bytes that must be backed: all but those that only kernels name.
-    pub(super) backed_to: usize,
     pub(super) alignment: u32,
 }
 
@@ -69,7 +64,7 @@ pub(crate) enum Source {
     OwnScratch,
     ChildScratch,
     Variable(usize),
-    /// Stands where a variable could.
+    /// A fixed value used in place of a variable.
     Constant(Word),
 }
 
@@ -130,11 +125,6 @@ impl Table {
         self.own_scratch.len
     }
 
-    /// The slots' entries.
-    pub(crate) fn slots(&self) -> impl Iterator<Item = &Entry> {
-        self.slots.iter().map(|slot| &self.entries[slot.entry as usize])
-    }
-
     /// The entries that may differ between submissions.
     pub(crate) fn varying(&self) -> impl Iterator<Item = usize> {
         let slots = self.slots.iter().map(|slot| slot.entry);
@@ -174,57 +164,27 @@ impl Table {
         Ok(())
     }
 
-    /// Notes a use of an operand that passed [`check`](Self::check).
+    /// The region of an operand that passed [`check`](Self::check) with this `alignment`.
     pub(super) fn region(&mut self, operand: &Operand<'_>, alignment: u32) -> Region {
-        let region = self.kernel_region(operand, alignment);
-        if !region.is_empty() {
-            let entry = &mut self.entries[region.entry()];
-            entry.backed_to = entry.backed_to.max(region.range().end);
-        }
-        region
-    }
-
-    /// The same for a kernel, which may name more of a growable buffer than is backed.
-    pub(super) fn kernel_region(&mut self, operand: &Operand<'_>, alignment: u32) -> Region {
-        let region = self.locate(operand);
-        self.entries[region.entry()].widen(region.range(), region.access, alignment);
-        region
-    }
-
-    /// Notes that `operand` stands for `entry` of another table, and so is used as that is.
-    pub(super) fn adopt(&mut self, operand: &Operand<'_>, entry: &Entry) -> Region {
-        let region = self.locate(operand);
-        let ours = &mut self.entries[region.entry()];
-        let touched = region.offset + entry.touched.start..region.offset + entry.touched.end;
-        ours.widen(touched, entry.access, entry.alignment);
-        if entry.backed_to > 0 {
-            ours.backed_to = ours.backed_to.max(region.offset + entry.backed_to);
-        }
-        region
-    }
-
-    /// Finds an operand whose entry is about to be widened.
-    fn locate(&mut self, operand: &Operand<'_>) -> Region {
         let entry = match operand.target {
             Target::Slot(slot) => slot.entry,
             Target::Buffer(Buffer { allocation, .. }) => {
                 self.find(allocation).unwrap_or_else(|| self.insert(allocation))
             }
         };
-        let Entry { ref source, ref touched, access, backed_to, alignment } =
-            self.entries[entry as usize];
-        let is_bound = matches!(source, Source::Slot(_));
-        if let Some(changes) = &mut self.changes {
-            changes.push(Undo::Used {
-                entry,
-                touched: touched.clone(),
-                access,
-                backed_to,
-                alignment,
-            });
-        }
         let range = operand.range();
+        let Entry { source, alignment: known } = &mut self.entries[entry as usize];
+        if alignment > *known && !range.is_empty() {
+            let undo = Undo::Aligned { entry, alignment: std::mem::replace(known, alignment) };
+            self.changes.as_mut().map(|changes| changes.push(undo)).unwrap_or_default();
+        }
+        let is_bound = matches!(source, Source::Slot(_));
         Region { entry, access: operand.access, offset: range.start, len: range.len(), is_bound }
+    }
+
+    /// Has submissions take turns with all others that name this [token](Allocation::token).
+    pub(super) fn name_token(&mut self, token: &Arc<Allocation>) {
+        self.find(token).unwrap_or_else(|| self.insert(token));
     }
 
     fn find(&self, allocation: &Arc<Allocation>) -> Option<u32> {
@@ -258,12 +218,8 @@ impl Table {
                         self.by_allocation.remove(&Arc::as_ptr(&allocation).addr());
                     }
                 }
-                Undo::Used { entry, touched, access, backed_to, alignment } => {
-                    let entry = &mut self.entries[entry as usize];
-                    entry.touched = touched;
-                    entry.access = access;
-                    entry.backed_to = backed_to;
-                    entry.alignment = alignment;
+                Undo::Aligned { entry, alignment } => {
+                    self.entries[entry as usize].alignment = alignment
                 }
                 Undo::Narrowed { variable, range } => self.variables[variable].range = range,
             }
@@ -295,68 +251,11 @@ impl Table {
         }
         Ok(())
     }
-
-    /// Whether `bindings` make two entries share bytes that one of them writes.
-    pub(super) fn aliases(&self, bindings: &[Buffer]) -> bool {
-        struct Use {
-            allocation: *const Allocation,
-            range: Range<usize>,
-            access: Access,
-        }
-        let mut uses = smallvec::SmallVec::<[Use; 16]>::new();
-        for entry in self.slots().filter(|entry| !entry.touched.is_empty()) {
-            let Some((allocation, range)) = entry.locate(bindings, &entry.touched) else {
-                continue;
-            };
-            if let Some(direct) = self.find(allocation).map(|index| &self.entries[index as usize])
-                && direct.access.max(entry.access) == Access::Write
-                && overlap(&direct.touched, &range)
-            {
-                return true;
-            }
-            uses.push(Use { allocation: Arc::as_ptr(allocation), range, access: entry.access });
-        }
-        uses.sort_unstable_by_key(|it| (it.allocation, it.range.start));
-        uses.chunk_by(|a, b| a.allocation == b.allocation).any(|same_allocation| {
-            let mut touched_to = 0;
-            let mut written_to = 0;
-            same_allocation.iter().any(|Use { range, access, .. }| {
-                let clear_from = if *access == Access::Write { touched_to } else { written_to };
-                touched_to = touched_to.max(range.end);
-                if *access == Access::Write {
-                    written_to = written_to.max(range.end);
-                }
-                range.start < clear_from
-            })
-        })
-    }
 }
 
 impl Entry {
     fn new(source: Source) -> Self {
-        Self { source, touched: 0..0, access: Access::Read, backed_to: 0, alignment: 1 }
-    }
-
-    fn widen(&mut self, range: Range<usize>, access: Access, alignment: u32) {
-        if !range.is_empty() {
-            let known = if self.touched.is_empty() { &range } else { &self.touched };
-            self.touched = known.start.min(range.start)..known.end.max(range.end);
-            self.access = self.access.max(access);
-            self.alignment = self.alignment.max(alignment);
-        }
-    }
-
-    /// What a submission with `bindings` does to this entry, if that is in the user's memory.
-    pub(crate) fn touch<'a>(
-        &'a self,
-        bindings: &'a [Buffer],
-    ) -> Option<(&'a Arc<Allocation>, Touch)> {
-        let (allocation, range) = self.locate(bindings, &self.touched)?;
-        let backed_to = match self.backed_to {
-            0 => 0,
-            end => end + (range.start - self.touched.start),
-        };
-        Some((allocation, Touch { range, access: self.access, backed_to }))
+        Self { source, alignment: 1 }
     }
 
     /// Where `range` of this entry lies under `bindings`, if that is in the user's memory.

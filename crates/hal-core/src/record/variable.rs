@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::Recorder;
 use super::table::{Source, Table, Undo};
 use crate::ir::{CommandList, Region, VariableGrid, Word};
-use crate::{Dimensions, Pod, Result, ensure, error};
+use crate::{Dimensions, Pod, Result, ScalarKind, ensure, error};
 
 /// A stand-in for a value that each submission [sets](crate::Submission::set), from
 /// [`Recorder::variable`].
@@ -48,6 +48,7 @@ pub(crate) struct VariableId {
     /// Its place among its recorder's variables.
     pub(super) index: usize,
     pub(super) size: usize,
+    pub(super) kind: Option<ScalarKind>,
 }
 
 impl Variable<u32> {
@@ -160,13 +161,13 @@ impl Recorder {
     /// Adds a variable of up to eight bytes, which each submission sets to any value.
     pub fn variable<T: Pod>(&mut self) -> Variable<T> {
         const { assert!(size_of::<T>() <= size_of::<u64>(), "a variable has at most eight bytes") };
-        Variable { id: self.table.declare(size_of::<T>(), ANY), of_type: PhantomData }
+        Variable { id: self.table.declare::<T>(ANY), of_type: PhantomData }
     }
 
     /// Adds a variable that a submission is refused for setting outside `range`. A dispatch can
     /// rely on that to stay within its buffers.
     pub fn variable_in(&mut self, range: RangeInclusive<u32>) -> Variable<u32> {
-        Variable { id: self.table.declare(size_of::<u32>(), range), of_type: PhantomData }
+        Variable { id: self.table.declare::<u32>(range), of_type: PhantomData }
     }
 }
 
@@ -177,6 +178,7 @@ const ANY: RangeInclusive<u32> = 0..=u32::MAX;
 pub(super) struct Declared {
     pub(super) entry: u32,
     pub(super) size: usize,
+    pub(super) kind: Option<ScalarKind>,
     pub(super) range: RangeInclusive<u32>,
 }
 
@@ -200,11 +202,12 @@ pub(crate) struct Assignment {
 pub(crate) type Values = SmallVec<[Word; 4]>;
 
 impl Table {
-    fn declare(&mut self, size: usize, range: RangeInclusive<u32>) -> VariableId {
+    fn declare<T: Pod>(&mut self, range: RangeInclusive<u32>) -> VariableId {
+        let (size, kind) = (size_of::<T>(), ScalarKind::of::<T>());
         let index = self.variables.len();
         let entry = self.add(Source::Variable(index));
-        self.variables.push(Declared { entry, size, range });
-        VariableId { recorder: self.id, index, size }
+        self.variables.push(Declared { entry, size, kind, range });
+        VariableId { recorder: self.id, index, size, kind }
     }
 
     pub(super) fn check_variable(&self, variable: VariableId) -> Result<()> {
@@ -285,9 +288,9 @@ impl Table {
 
     /// For each variable, the value nearest to 1 that it admits.
     pub(crate) fn placeholders(&self) -> impl Iterator<Item = Assignment> {
-        self.variables.iter().enumerate().map(|(index, Declared { size, range, .. })| {
+        self.variables.iter().enumerate().map(|(index, Declared { size, kind, range, .. })| {
             let count = 1.min(*range.end()).max(*range.start());
-            let variable = VariableId { recorder: self.id, index, size: *size };
+            let variable = VariableId { recorder: self.id, index, size: *size, kind: *kind };
             Assignment { variable, value: Word::of(&count.to_ne_bytes()) }
         })
     }

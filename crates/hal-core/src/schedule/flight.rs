@@ -6,7 +6,7 @@ use std::task::Poll;
 
 use super::job::Released;
 use super::monitor::Monitor;
-use super::timeline::{Promise, Status};
+use super::timeline::Promise;
 use super::wakeups::Wakeups;
 use super::{Job, Scheduler, Timepoint};
 use crate::Result;
@@ -109,17 +109,17 @@ impl Scheduler {
         }
         while flight.retired < serial
             && wakeups.spend(1)
-            && let Some(entry) = flight.jobs.pop_front()
+            && let Some(mut entry) = flight.jobs.pop_front()
         {
             drop(flight);
-            let Poll::Ready(outcome) = self.outcome(&entry, wakeups) else {
+            let Poll::Ready(outcome) = self.outcome(&mut entry, wakeups) else {
                 flight = self.flight.lock();
                 flight.jobs.push_front(entry);
                 break;
             };
             let InFlight { job, promise, weight, .. } = entry;
             drop(promise);
-            let mut released = job.release(outcome, &self.health);
+            let mut released = job.release(outcome, &self.device);
             if released.is_slow() && wakeups.is_patient {
                 wakeups.wake_all(); // A destructor may wait for what the earlier jobs have woken.
                 released.drop_postponed(Some(self));
@@ -148,19 +148,15 @@ impl Scheduler {
         self.retire_all();
     }
 
-    fn outcome(&self, entry: &InFlight, wakeups: &mut Wakeups) -> Poll<Result<()>> {
+    fn outcome(&self, entry: &mut InFlight, wakeups: &mut Wakeups) -> Poll<Result<()>> {
         let outcome = if entry.has_own_event {
-            std::task::ready!(entry.promise.query()).inspect_err(|it| self.health.note(it, wakeups))
+            std::task::ready!(entry.promise.query()).inspect_err(|it| self.device.note(it, wakeups))
         } else {
-            self.health.check()
+            self.device.check()
         };
-        // The stream waited for the inputs to finish, but only their own retirement tells whether
-        // they succeeded.
-        let is_known = |input: &Timepoint| matches!(input.advance(wakeups), Status::Settled(_));
-        if outcome.is_err() || entry.job.needs.inputs().iter().all(is_known) {
-            Poll::Ready(outcome)
-        } else {
-            Poll::Pending
+        match entry.job.needs.advance(outcome.is_err(), wakeups) {
+            true => Poll::Ready(outcome),
+            false => Poll::Pending,
         }
     }
 
@@ -182,7 +178,7 @@ impl Flight {
 impl Promise {
     /// Asks the device whether the work has finished.
     pub(super) fn query(&self) -> Poll<Result<()>> {
-        let health = &self.scheduler.health;
-        health.guard(|| self.event.query()).unwrap_or_else(|error| Poll::Ready(Err(error)))
+        let device = &self.scheduler.device;
+        device.guard(|| self.event.query()).unwrap_or_else(|error| Poll::Ready(Err(error)))
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::issue::{Attempt, Issuer};
 use super::timeline::WatchId;
 use super::wakeups::{BUDGET, Dependent, Wakeups, Watcher};
-use super::{Job, Scheduler, Timepoint, semaphore};
+use super::{Job, Scheduler, Timepoint};
 use crate::sync::{Mutex, MutexGuard};
 use crate::trace::{self, Activity};
 
@@ -26,18 +26,20 @@ pub(super) struct Held {
 }
 
 impl Held {
-    pub(super) fn hold(scheduler: &Arc<Scheduler>, mut job: Box<Job>, wakeups: &mut Wakeups) {
-        semaphore::note_gates(&mut job, wakeups);
-        let held = Arc::new(Self {
+    pub(super) fn new(scheduler: &Arc<Scheduler>, job: Box<Job>) -> Arc<Self> {
+        Arc::new(Self {
             scheduler: scheduler.clone(),
             id: WatchId::new(),
             job: Mutex::new(Some(job)),
             span: Mutex::new(trace::span(Activity::Held)),
-        });
-        // This is the job's own sender, which has no budget to keep to for it.
-        match scheduler.backlog.has_worker() {
-            true => held.leave_to_worker(),
-            false => held.retry(scheduler.issuer.lock(), wakeups),
+        })
+    }
+
+    /// Starts watching, on the thread that sent the job. No budget limits that thread's own job.
+    pub(super) fn start(self: Arc<Self>, wakeups: &mut Wakeups) {
+        match self.scheduler.backlog.has_worker() {
+            true => self.leave_to_worker(),
+            false => self.retry(self.scheduler.issuer.lock(), wakeups),
         }
     }
 
@@ -45,7 +47,7 @@ impl Held {
         let Some(job) = self.job.lock().take() else { return };
         let watcher = Watcher::Dependent(self.clone());
         let watch = Some((self.id, &watcher));
-        let lost = &self.scheduler.health.lost;
+        let lost = &self.scheduler.device.lost;
         lost.status(watch);
         let over = match self.scheduler.attempt(&mut issuer, job, watch, wakeups) {
             Attempt::Waiting(job) => return *self.job.lock() = Some(job),

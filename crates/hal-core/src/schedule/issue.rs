@@ -1,6 +1,7 @@
 //! Putting a job on its stream, if it is ready.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::flight::Launched;
 use super::host::HostThread;
@@ -8,7 +9,7 @@ use super::needs::Readiness;
 use super::timeline::Watch;
 use super::wakeups::Wakeups;
 use super::{Issued, Job, Need, Scheduler, Turn};
-use crate::Error;
+
 use crate::backend::{Event, Stream};
 
 /// The right to issue a queue's jobs.
@@ -46,29 +47,40 @@ impl Scheduler {
     ) -> Attempt {
         let Issuer { stream, host } = issuer.as_mut().expect("a job keeps its queue open");
         loop {
-            if let Err(error) = self.health.check() {
-                fail(&mut job, error, watch);
+            if let Err(error) = self.device.check() {
+                job.fail(error, watch);
             }
             let is_for_stream = job.host.is_none() && job.failure.is_none();
             let target = is_for_stream.then_some((self, &**stream));
-            let readiness = self.health.guard(|| job.needs.readiness(target, watch));
+            let readiness = self.device.guard(|| job.needs.readiness(target, watch));
             let after = match readiness.unwrap_or_else(Readiness::InputFailed) {
                 Readiness::Ready(events) => events,
                 Readiness::Waiting => return Attempt::Waiting(job),
                 Readiness::InputFailed(error) => {
-                    fail(&mut job, error, watch);
+                    job.fail(error, watch);
                     continue;
                 }
             };
             if job.failure.is_some() {
                 return Attempt::Over(job);
-            } else if job.host.is_some() {
+            } else if let Err(error) = job.action.check_contents() {
+                // Work that is still in flight may overwrite those bytes, so look again after it.
+                if !job.needs.move_to_host() {
+                    job.fail(error, watch);
+                }
+                continue;
+            }
+            if std::mem::take(&mut job.needs.has_added_wait) {
+                self.added_waits.fetch_add(1, Ordering::Relaxed);
+                job.action.count_added_wait();
+            }
+            if job.host.is_some() {
                 return host.run(self, job).map_or_else(Attempt::Over, |()| Attempt::OnHost);
             }
 
             let weight = job.action.weight();
             let mut turn = Turn { stream: &mut **stream, after: &after, event: None };
-            let issued = self.health.guard(|| job.action.issue(&mut turn, &job.done)).flatten();
+            let issued = self.device.guard(|| job.action.issue(&mut turn, &job.done)).flatten();
             let event: Option<Arc<dyn Event>> = turn.event;
             match issued {
                 Ok(Issued::All) => {
@@ -83,18 +95,10 @@ impl Scheduler {
                 }
                 Ok(Issued::Nothing(until)) => job.needs.push(until, Need::Settled),
                 Err(error) => {
-                    self.health.note(&error, wakeups);
-                    fail(&mut job, error, watch);
+                    self.device.note(&error, wakeups);
+                    job.fail(error, watch);
                 }
             }
         }
-    }
-}
-
-/// Marks `job` as failed. It now waits only for its turn.
-fn fail(job: &mut Job, error: Error, watch: Watch<'_>) {
-    if job.failure.is_none() {
-        job.needs.fail(watch);
-        job.failure = Some(error);
     }
 }

@@ -8,8 +8,11 @@ use smallvec::SmallVec;
 use super::deadlock::{self, Duty};
 use super::needs::Needs;
 use super::semaphore::Signal;
+use super::timeline::Watch;
 use super::wakeups::Wakeups;
-use super::{Health, HostCall, Need, Scheduler, Semaphore, Timepoint};
+use super::{
+    Admission, DeviceState, HostCall, Need, QueueId, Scheduler, Semaphore, Stage, Timepoint,
+};
 use crate::backend::{Event, Stream, Work};
 use crate::slow::{self, Postponed, Slow};
 use crate::unreturned::contain;
@@ -23,6 +26,8 @@ pub(crate) struct Job<A: ?Sized = dyn Action> {
     /// With one, the job runs on the queue's host thread and never touches the stream.
     pub(super) host: Option<Slow<HostCall>>,
     pub(crate) needs: Needs,
+    /// The queue whose order it follows, unless it is unordered. It is set as the job is sent.
+    pub(super) queue: Option<QueueId>,
     pub(super) signals: SmallVec<[Signal; 1]>,
     /// Settled only once the job no longer touches any memory.
     pub(super) done: Timepoint,
@@ -40,10 +45,26 @@ pub(crate) trait Action: Any + Send {
         Ok(())
     }
 
-    /// Claims the job's memory, as it takes its place in the queue.
+    /// The devices whose memory it touches, if any of them is not its queue's.
+    fn devices(&self) -> Vec<Arc<DeviceState>> {
+        Vec::new()
+    }
+
+    /// Checks that its memory may be used now. Nothing refuses the job after this.
     fn admit(&mut self, _admission: &mut Admission<'_>) -> Result<()> {
         Ok(())
     }
+
+    /// Claims its memory: in one [`Stage`], or in a parked one and later in the other.
+    fn claim(&mut self, _stage: Stage, _admission: &mut Admission<'_>) {}
+
+    /// The error that some bytes hold which it reads, because their writer failed.
+    fn check_contents(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Notes that it waits for a conflict that the sender did not name.
+    fn count_added_wait(&self) {}
 
     /// About how many commands it launches before it next waits; [`HEAVY`] if that may block.
     fn weight(&self) -> usize {
@@ -55,7 +76,7 @@ pub(crate) trait Action: Any + Send {
         turn.wait().map(|()| Issued::All)
     }
 
-    /// Has the last word on the outcome. It must be quick.
+    /// Cleans up before the job settles, and may turn success into an error. It must be quick.
     fn finish(&mut self, outcome: Result<()>) -> Result<()> {
         outcome
     }
@@ -66,19 +87,10 @@ pub(crate) struct Barrier;
 
 impl Action for Barrier {}
 
-/// A job as its claims see it.
-pub(crate) struct Admission<'a> {
-    /// When its claims end.
-    pub(crate) done: &'a Timepoint,
-    pub(crate) needs: &'a mut Needs,
-    /// Whether it is to follow the earlier claims that conflict with its own.
-    pub(crate) follows_conflicts: bool,
-}
-
 /// How much of a job a turn has put on the stream.
 pub(crate) enum Issued {
     All,
-    /// Some, whose success the rest depends on, and of which it has this need too.
+    /// Part of it. The rest has this need of that part, and fails if it fails.
     Part(Need),
     /// None. It wants another turn once this has settled.
     Nothing(Timepoint),
@@ -134,6 +146,7 @@ impl Job {
         Box::new(Job {
             host: None,
             needs,
+            queue: None,
             signals: SmallVec::new(),
             done,
             failure: None,
@@ -158,7 +171,8 @@ impl Job {
         let needs = std::mem::take(&mut self.needs);
         let signals = std::mem::take(&mut self.signals);
         let (host, done, owner) = (self.host.take(), self.done.clone(), self.owner.clone());
-        Box::new(Job { host, needs, signals, done, failure: None, owner, action: action(self) })
+        let action = action(self);
+        Box::new(Job { host, needs, queue: None, signals, done, failure: None, owner, action })
     }
 
     /// Makes a job of its own out of the part that has just been issued, and goes behind it.
@@ -171,18 +185,29 @@ impl Job {
         part
     }
 
+    /// Marks it as failed. It then waits only for the jobs that it must finish after.
+    pub(super) fn fail(&mut self, error: Error, watch: Watch<'_>) {
+        if self.failure.is_none() {
+            self.needs.fail(watch);
+            self.failure = Some(error);
+        }
+    }
+
     /// The timepoints that it will settle.
     pub(super) fn outputs(&self) -> impl Iterator<Item = &Timepoint> {
         self.signals.iter().map(|signal| &signal.point).chain([&self.done])
     }
 
     /// Lets go of all that the job holds, but for what is slow to drop.
-    pub(super) fn release(mut self: Box<Self>, outcome: Result<()>, health: &Health) -> Released {
-        let inputs = self.needs.inputs().iter().try_for_each(|it| it.outcome().unwrap_or(Ok(())));
-        let outcome = self.failure.take().map_or(inputs, Err).and(outcome);
+    pub(super) fn release(
+        mut self: Box<Self>,
+        outcome: Result<()>,
+        device: &DeviceState,
+    ) -> Released {
+        let outcome = self.failure.take().map_or_else(|| self.needs.outcome(), Err).and(outcome);
         let signals = std::mem::take(&mut self.signals);
         let done = self.done.clone();
-        if health.has_panicked() {
+        if device.has_panicked() {
             std::mem::forget(self);
             return Released { signals, done, outcome, postponed: Postponed::new() };
         }

@@ -32,9 +32,10 @@
 //! Locks nest in one order: admission, issuer, flight, timeline. Only senders (in `send` or `room`)
 //! and workers wait for the first two. Wakers and destructors run outside them all.
 
+mod admission;
 mod deadlock;
+mod device_state;
 mod flight;
-mod health;
 mod held;
 mod host;
 mod issue;
@@ -45,6 +46,7 @@ mod line;
 mod models;
 mod monitor;
 mod needs;
+mod parked;
 mod scheduler;
 mod semaphore;
 mod task;
@@ -53,12 +55,13 @@ mod timepoint;
 mod wait;
 mod wakeups;
 
-pub(crate) use health::Health;
+pub(crate) use admission::{Admission, Place, QueueId, Stage};
+pub(crate) use device_state::DeviceState;
 pub use host::Completion;
 pub(crate) use host::HostCall;
-pub(crate) use job::{Action, Admission, Barrier, HEAVY, Issued, Job, Turn};
+pub(crate) use job::{Action, Barrier, HEAVY, Issued, Job, Turn};
 pub(crate) use needs::Need;
-pub(crate) use scheduler::{Place, Scheduler, claim_in_turn};
+pub(crate) use scheduler::Scheduler;
 pub use semaphore::Semaphore;
 pub(crate) use task::HostTask;
 pub use timepoint::Timepoint;

@@ -13,9 +13,11 @@ use loom::thread;
 use super::join::Join;
 use super::monitor::Urgency;
 use super::{
-    Action, HEAVY, Health, Issued, Job, Need, Place, Scheduler, Semaphore, Timepoint, Turn,
+    Action, Admission, DeviceState, HEAVY, Issued, Job, Need, Place, Scheduler, Semaphore, Stage,
+    Timepoint, Turn,
 };
 use crate::backend::{Event, Stream, Work};
+use crate::memory::claims::{Claims, Until};
 use crate::slow::Slow;
 use crate::workers::Workers;
 use crate::{Error, Result, error};
@@ -230,6 +232,44 @@ fn a_job_that_is_slow_to_drop_settles_before_the_one_behind_it() {
     });
 }
 
+#[test]
+fn two_senders_of_conflicting_jobs_agree_on_one_order() {
+    model(|rig| {
+        let other = rig.spawn(|rig| rig.submit(1, "write b", &[], None));
+        let ends = [rig.submit(0, "write a", &[], None), other.join().unwrap()];
+        rig.finish(&ends);
+        let first =
+            if rig.position("finish write a") < rig.position("finish write b") { "a" } else { "b" };
+        assert_eq!(rig.log()[0], format!("issue write {first}"));
+    });
+}
+
+#[test]
+fn a_parked_job_lets_its_signaller_go_first_however_they_are_sent() {
+    model(|rig| {
+        let semaphore = Semaphore::new();
+        let point = semaphore.at(1);
+        let waiter = rig.spawn(move |rig| rig.submit(1, "write b", &[&point], None));
+        let ends = [rig.submit(0, "write a", &[], Some(&semaphore)), waiter.join().unwrap()];
+        rig.finish(&ends);
+        assert!(rig.position("finish write a") < rig.position("finish write b"));
+    });
+}
+
+#[test]
+fn a_job_does_not_overtake_a_parked_one_whose_signal_it_has_seen() {
+    model(|rig| {
+        let gate = Semaphore::new();
+        let point = gate.at(1);
+        let parked = rig.submit(0, "write a", &[&point], None);
+        let signaller = thread::spawn(move || gate.signal(1).unwrap());
+        let later = rig.submit(1, "write b", &[&point], None);
+        signaller.join().unwrap();
+        rig.finish(&[parked, later]);
+        assert!(rig.position("finish write a") < rig.position("finish write b"));
+    });
+}
+
 /// Explores `test` with streams that can wait for each other's events, and with ones that cannot.
 fn model(test: fn(&Rig)) {
     for can_wait in [false, true] {
@@ -239,10 +279,11 @@ fn model(test: fn(&Rig)) {
                 finished: AtomicBool::new(true),
                 next_outcome: Mutex::new(Ok(())),
                 log: Mutex::default(),
+                claims: Default::default(),
             });
-            let health = Arc::new(Health::new());
+            let state = Arc::new(DeviceState::new());
             let workers = Arc::<Workers>::default();
-            let queue = |()| Scheduler::new(Box::new(device.clone()), &health, &workers);
+            let queue = |()| Scheduler::new(Box::new(device.clone()), &state, &workers);
             let rig = Rig { queues: [(); 2].map(queue), workers, device };
             test(&rig);
             rig.work();
@@ -291,7 +332,7 @@ impl Rig {
         let mut job = Job::new(action, done.clone(), Arc::new(()));
         after.iter().for_each(|&point| job.needs.push(point.clone(), Need::Success));
         signal.inspect(|semaphore| job.signal(semaphore, 1));
-        let place = Place { is_ordered: true, follows_conflicts: false };
+        let place = Place { is_ordered: true, follows_parked: false };
         self.queues[queue].submit(job, place).unwrap();
         done
     }
@@ -317,6 +358,19 @@ impl Rig {
         }
     }
 
+    /// Runs until all of `ends` are reached, which takes few rounds unless jobs wait for each other.
+    fn finish(&self, ends: &[Timepoint]) {
+        for _ in 0..ends.len() {
+            self.monitor();
+            ends.iter().for_each(|end| _ = end.query());
+        }
+        assert!(ends.iter().all(|end| end.outcome() == Some(Ok(()))), "{:?}", self.log());
+    }
+
+    fn position(&self, entry: &str) -> usize {
+        self.log().iter().position(|it| it == entry).unwrap()
+    }
+
     fn log(&self) -> Vec<String> {
         self.log.lock().unwrap().clone()
     }
@@ -330,6 +384,8 @@ struct Device {
     /// What the next event to be recorded reports.
     next_outcome: Mutex<Result<()>>,
     log: Mutex<Vec<String>>,
+    /// Those of two buffers, which every job named "write…" writes.
+    claims: [crate::sync::Mutex<Claims>; 2],
 }
 
 impl Device {
@@ -375,6 +431,18 @@ struct Logged {
 }
 
 impl Action for Logged {
+    fn claim(&mut self, stage: Stage, job: &mut Admission<'_>) {
+        if self.name.starts_with("write") && stage == Stage::Placed {
+            // The two senders take the buffers in opposite orders.
+            let first = usize::from(self.name.ends_with('b'));
+            for buffer in [first, 1 - first] {
+                let mut claims = self.device.claims[buffer].lock();
+                claims.follow(&(0..1), true, job);
+                claims.add(job.queue, 0..1, true, Until::Settled(job.done.clone()));
+            }
+        }
+    }
+
     fn weight(&self) -> usize {
         if self.name == "heavy" { HEAVY } else { 1 }
     }

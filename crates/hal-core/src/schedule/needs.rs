@@ -6,10 +6,11 @@ use smallvec::SmallVec;
 
 use super::join::{Join, MAX_WATCHED};
 use super::monitor::Urgency;
-use super::timeline::{Status, Watch, WatchId};
+use super::timeline::{Promise, Status, Watch, WatchId};
+use super::wakeups::Wakeups;
 use super::{Scheduler, Timepoint};
-use crate::Error;
 use crate::backend::{Event, Stream};
+use crate::{Error, Result};
 
 /// What a job needs of a timepoint.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,8 +19,10 @@ pub(crate) enum Need {
     Success,
     /// To run after it, whatever its outcome.
     Order,
-    /// The same, and not to overtake it even by failing.
+    /// The same, and to finish after it even if the job fails without running.
     StrictOrder,
+    /// Like `StrictOrder`, for work of another queue that touches the same bytes.
+    Conflict,
     /// The host must have seen it settle.
     Settled,
 }
@@ -29,13 +32,22 @@ pub(crate) struct Needs {
     /// Those of [`Need::Success`]. Any may fail at any time, so all are looked at each time.
     inputs: SmallVec<[Timepoint; 1]>,
     /// The rest, which are met from first to last.
-    others: SmallVec<[(Timepoint, Need); 1]>,
+    others: SmallVec<[(Timepoint, Need); 2]>,
     /// How many of `others` are met.
     met: usize,
-    /// The events that the stream must wait for on their account.
-    events: Events,
+    /// What the stream must wait for on their account.
+    promises: Promises,
     join: Option<Box<Join>>,
+    /// While the job is parked, the points that were not expected when last looked at.
+    unexpected: Vec<Timepoint>,
+    /// The stream is to wait for nothing: the host must see everything settle first.
+    is_on_host: bool,
+    /// The job has had to wait for a conflict that none of its inputs covers.
+    pub(super) has_added_wait: bool,
 }
+
+/// The latest promise of each other stream that a job follows.
+type Promises = SmallVec<[Arc<Promise>; 2]>;
 
 pub(super) type Events = SmallVec<[Arc<dyn Event>; 2]>;
 
@@ -49,10 +61,18 @@ pub(super) enum Readiness {
 /// The stream that a job is for, and its scheduler. A host call or a failed job has none.
 pub(super) type Target<'a> = Option<(&'a Arc<Scheduler>, &'a dyn Stream)>;
 
+impl Need {
+    fn is_strict(self) -> bool {
+        matches!(self, Self::StrictOrder | Self::Conflict)
+    }
+}
+
 impl Needs {
     pub(crate) fn push(&mut self, point: Timepoint, need: Need) {
         match need {
             Need::Success => self.inputs.push(point),
+            // One job often conflicts with another over many buffers.
+            _ if self.others.last().is_some_and(|it| it.0.is(&point) && it.1 == need) => {}
             _ => self.others.push((point, need)),
         }
     }
@@ -74,77 +94,147 @@ impl Needs {
         }
     }
 
-    pub(super) fn inputs(&self) -> &[Timepoint] {
-        &self.inputs
-    }
-
     pub(super) fn points(&self) -> impl Iterator<Item = &Timepoint> {
         let joined = self.join.iter().flat_map(|join| join.points());
         self.inputs.iter().chain(joined).chain(self.others.iter().map(|(point, _)| point))
     }
 
+    /// Notes the points that are not expected yet, and returns whether there are any.
+    pub(super) fn find_unexpected(&mut self) -> bool {
+        self.unexpected = self.points().filter(|it| !it.is_expected()).cloned().collect();
+        !self.unexpected.is_empty()
+    }
+
+    /// Whether those points are all expected by now. If not, `watch` is woken when they may be.
+    pub(super) fn are_expected(&mut self, watch: Watch<'_>) -> bool {
+        while let Some(point) = self.unexpected.last() {
+            point.status(watch);
+            if !point.is_expected() {
+                return false;
+            }
+            watch.inspect(|(id, _)| point.unwatch(*id));
+            self.unexpected.pop();
+        }
+        watch.inspect(|(id, _)| self.unwatch(*id));
+        true
+    }
+
+    /// The error of an input that has failed. Without one, `watch` is woken when one changes.
+    pub(super) fn check(&self, watch: Watch<'_>) -> Result<()> {
+        self.inputs.iter().try_for_each(|input| match input.status(watch) {
+            Status::Settled(outcome) => outcome,
+            _ => Ok(()),
+        })
+    }
+
     /// Looks at the needs. While the job must wait, `watch` is woken when that may have changed.
     pub(super) fn readiness(&mut self, target: Target<'_>, watch: Watch<'_>) -> Readiness {
-        let mut events = Events::new();
+        let target = target.filter(|_| !self.is_on_host);
+        let mut promises = Promises::new();
         let mut is_ready = true;
         for input in &self.inputs {
             match input.status(watch) {
                 Status::Settled(Err(error)) => return Readiness::InputFailed(error),
-                status => is_ready &= meet(status, Need::Success, target, &mut events),
-            }
-        }
-        while is_ready && let Some((point, need)) = self.others.get(self.met) {
-            is_ready = meet(point.status(watch), *need, target, &mut self.events);
-            if is_ready {
-                watch.inspect(|(id, _)| point.unwatch(*id));
-                self.met += 1;
+                status => is_ready &= meet(status, Need::Success, target, &mut promises).is_some(),
             }
         }
         if !is_ready {
             return Readiness::Waiting;
         }
-        watch.inspect(|(id, _)| self.unwatch(*id));
-        if !self.events.is_empty() {
-            events.append(&mut self.events);
+        for promise in self.promises.drain(..) {
+            keep_latest(&mut promises, promise);
         }
-        Readiness::Ready(events)
+        while let Some((point, need)) = self.others.get(self.met) {
+            let met = meet(point.status(watch), *need, target, &mut promises);
+            self.has_added_wait |= *need == Need::Conflict && met != Some(Met::Already);
+            if met.is_none() {
+                self.promises = promises;
+                return Readiness::Waiting;
+            }
+            watch.inspect(|(id, _)| point.unwatch(*id));
+            self.met += 1;
+        }
+        watch.inspect(|(id, _)| self.unwatch(*id));
+        Readiness::Ready(promises.iter().map(|promise| promise.event.clone()).collect())
+    }
+
+    /// Has the host wait for all that the stream could, and returns whether that is a change.
+    pub(super) fn move_to_host(&mut self) -> bool {
+        self.met = 0;
+        self.promises.clear();
+        !std::mem::replace(&mut self.is_on_host, true)
+    }
+
+    /// Whether the outcome of all that an issued job must finish after is known. Its stream has
+    /// waited for that work, but only retiring it tells whether it succeeded.
+    pub(super) fn advance(&mut self, has_failed: bool, wakeups: &mut Wakeups) -> bool {
+        let mut is_known = |point: &Timepoint| matches!(point.advance(wakeups), Status::Settled(_));
+        while let Some((point, need)) = self.others.last() {
+            if *need == Need::Conflict && !is_known(point) {
+                return false;
+            }
+            self.others.pop();
+        }
+        has_failed || self.inputs.iter().all(is_known)
+    }
+
+    /// The first error among the inputs that have settled.
+    pub(super) fn outcome(&self) -> Result<()> {
+        self.inputs.iter().try_for_each(|input| input.outcome().unwrap_or(Ok(())))
     }
 
     /// Leaves only what a failed job must still wait for.
     pub(super) fn fail(&mut self, watch: Watch<'_>) {
         watch.inspect(|(id, _)| self.unwatch(*id));
         let mut others = std::mem::take(&mut self.others);
-        others.retain(|(_, need)| *need == Need::StrictOrder);
+        others.retain(|(_, need)| need.is_strict());
         *self = Self { others, ..Self::default() };
+        self.find_unexpected();
     }
 
     fn unwatch(&self, id: WatchId) {
         let next = self.others.get(self.met).map(|(point, _)| point);
-        self.inputs.iter().chain(next).for_each(|point| point.unwatch(id));
+        let watched = self.inputs.iter().chain(next).chain(self.unexpected.last());
+        watched.for_each(|point| point.unwatch(id));
     }
 }
 
-/// Whether a `need` of a timepoint with `status` is met, once the stream has waited for `events`.
-fn meet(status: Status, need: Need, target: Target<'_>, events: &mut Events) -> bool {
+/// How a need is met.
+#[derive(Clone, Copy, PartialEq)]
+enum Met {
+    Already,
+    ByWaiting,
+}
+
+/// Whether a `need` of a timepoint with `status` is met, once the stream has waited for `promises`.
+fn meet(status: Status, need: Need, target: Target<'_>, promises: &mut Promises) -> Option<Met> {
     let promise = match status {
-        Status::Settled(_) => return true,
-        Status::Pending => return false,
+        Status::Settled(_) => return Some(Met::Already),
+        Status::Pending => return None,
         Status::Promised(promise) => promise,
     };
-    let is_met = target.is_some_and(|(scheduler, stream)| {
+    if let Some((scheduler, stream)) = target.filter(|_| need != Need::Settled) {
         let is_same_stream = Arc::ptr_eq(&promise.scheduler, scheduler);
-        let can_wait = match need {
-            Need::Settled => false,
-            Need::Order | Need::StrictOrder if is_same_stream => true,
-            _ => stream.can_wait(&*promise.event),
-        };
-        if can_wait && !is_same_stream {
-            events.push(promise.event.clone());
+        if is_same_stream && need != Need::Success {
+            return Some(Met::Already);
+        } else if stream.can_wait(&*promise.event) {
+            return Some(if is_same_stream {
+                Met::Already
+            } else {
+                keep_latest(promises, promise)
+            });
         }
-        can_wait
-    });
-    if !is_met {
-        promise.ask_monitor(Urgency::Eager);
     }
-    is_met
+    promise.ask_monitor(Urgency::Eager);
+    None
+}
+
+/// Adds `promise`, unless waiting for a later one of its stream covers it.
+fn keep_latest(promises: &mut Promises, promise: Arc<Promise>) -> Met {
+    match promises.iter_mut().find(|it| Arc::ptr_eq(&it.scheduler, &promise.scheduler)) {
+        Some(known) if known.serial >= promise.serial => return Met::Already,
+        Some(known) => *known = promise,
+        None => promises.push(promise),
+    }
+    Met::ByWaiting
 }

@@ -2,14 +2,16 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::flight::Flight;
 use super::held::Held;
 use super::issue::{Attempt, Issuer};
 use super::job::Released;
 use super::line::Line;
+use super::parked::Parked;
 use super::wakeups::Wakeups;
-use super::{Admission, Health, Job, Timepoint, Wait};
+use super::{DeviceState, Job, Place, QueueId, Timepoint, Wait};
 use crate::Result;
 use crate::backend::Stream;
 use crate::sync::{Condvar, Mutex};
@@ -17,6 +19,7 @@ use crate::workers::Workers;
 
 /// Everything that one queue has been given and has not yet finished.
 pub(crate) struct Scheduler {
+    id: QueueId,
     admitted: Mutex<Admitted>,
     /// `None` once the queue has closed, which no job outlives.
     pub(super) issuer: Mutex<Option<Issuer>>,
@@ -25,10 +28,11 @@ pub(crate) struct Scheduler {
     /// The jobs that ended outside the flight, and are slow to drop.
     releases: Line<Released>,
     pub(super) flight: Mutex<Flight>,
-    /// It goes with `flight`.
+    /// The condition variable of the `flight` mutex.
     pub(super) wake_monitor: Condvar,
-    pub(super) health: Arc<Health>,
+    pub(super) device: Arc<DeviceState>,
     pub(super) workers: Arc<Workers>,
+    pub(super) added_waits: AtomicU64,
 }
 
 #[derive(Default)]
@@ -40,29 +44,23 @@ struct Admitted {
     has_monitor: bool,
 }
 
-/// Where a job goes among the others.
-#[derive(Clone, Copy)]
-pub(crate) struct Place {
-    /// After the previous ordered job of its queue.
-    pub(crate) is_ordered: bool,
-    /// After the jobs, on any queue, whose claims conflict with its own.
-    pub(crate) follows_conflicts: bool,
-}
-
 impl Scheduler {
     pub(crate) fn new(
         stream: Box<dyn Stream>,
-        health: &Arc<Health>,
+        device: &Arc<DeviceState>,
         workers: &Arc<Workers>,
     ) -> Arc<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {
+            id: QueueId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
+            added_waits: AtomicU64::new(0),
             admitted: Mutex::default(),
             issuer: Mutex::new(Some(Issuer::new(stream))),
             backlog: Line::new(),
             releases: Line::new(),
             flight: Mutex::default(),
             wake_monitor: Condvar::default(),
-            health: health.clone(),
+            device: device.clone(),
             workers: workers.clone(),
         })
     }
@@ -72,15 +70,24 @@ impl Scheduler {
     pub(crate) fn submit(self: &Arc<Self>, mut job: Box<Job>, place: Place) -> Result<()> {
         job.needs.join_many_inputs();
         let mut wakeups = Wakeups::default();
-        // Claims and places are taken under one lock, so they cannot order two jobs both ways.
         let mut admitted = self.admitted.lock();
-        if let Err(error) = self.admit(&mut admitted, &mut job, place) {
-            drop(admitted);
-            job.done.settle(&Err(error.clone())); // Ends the claims that it did make.
-            return Err(error);
+        if !admitted.has_monitor && !cfg!(loom) {
+            self.start_monitor()?;
+            admitted.has_monitor = true;
+        }
+        if place.is_ordered {
+            job.queue = Some(self.id);
+            admitted.forget_settled();
+            if let Some(previous) = admitted.ordered.back() {
+                job.needs.follow(previous.clone(), admitted.is_last_issued && job.host.is_none());
+            }
+        }
+        let is_parked = self.admit(&mut job, place.follows_parked, &mut wakeups)?;
+        if place.is_ordered {
+            admitted.ordered.push_back(job.done.clone());
         }
         // Waiting for the stream while a worker issues a backlog could take as long as that does.
-        let attempt = match self.backlog.has_worker() {
+        let attempt = match is_parked || self.backlog.has_worker() {
             true => Attempt::Waiting(job),
             false => self.attempt(&mut self.issuer.lock(), job, None, &mut wakeups),
         };
@@ -90,32 +97,17 @@ impl Scheduler {
         drop(admitted);
         match attempt {
             Attempt::InFlight { serial } => self.keep_up(serial, &mut wakeups),
-            Attempt::Waiting(job) => Held::hold(self, job, &mut wakeups),
+            Attempt::Waiting(job) if is_parked => Parked::park(self, job, &mut wakeups),
+            Attempt::Waiting(job) => Held::new(self, job).start(&mut wakeups),
             Attempt::Over(job) => self.end(job, Ok(()), &mut wakeups),
             Attempt::OnHost => {}
         }
         Ok(())
     }
 
-    fn admit(self: &Arc<Self>, admitted: &mut Admitted, job: &mut Job, place: Place) -> Result<()> {
-        if !admitted.has_monitor && !cfg!(loom) {
-            self.start_monitor()?;
-            admitted.has_monitor = true;
-        }
-        let Place { is_ordered, follows_conflicts } = place;
-        let one_at_a_time = follows_conflicts.then(claim_in_turn);
-        let mut admission = Admission { done: &job.done, needs: &mut job.needs, follows_conflicts };
-        job.action.admit(&mut admission)?;
-        drop(one_at_a_time);
-
-        if is_ordered {
-            admitted.forget_settled();
-            if let Some(previous) = admitted.ordered.back() {
-                job.needs.follow(previous.clone(), admitted.is_last_issued && job.host.is_none());
-            }
-            admitted.ordered.push_back(job.done.clone());
-        }
-        Ok(())
+    /// How many jobs have waited for a conflict that their senders did not name.
+    pub(crate) fn added_waits(&self) -> u64 {
+        self.added_waits.load(Ordering::Relaxed)
     }
 
     /// A wait that ends once fewer than `limit` of the ordered jobs so far are unfinished.
@@ -127,7 +119,7 @@ impl Scheduler {
 
     /// Settles a job that is not in flight.
     pub(super) fn end(self: &Arc<Self>, job: Box<Job>, outcome: Result<()>, wakeups: &mut Wakeups) {
-        let released = job.release(outcome, &self.health);
+        let released = job.release(outcome, &self.device);
         if !released.is_slow() {
             released.settle(wakeups);
         } else if self.releases.join(released) {
@@ -159,13 +151,6 @@ impl Scheduler {
         let issuer = self.issuer.lock().take();
         drop(issuer);
     }
-}
-
-/// Held while claims are made that will follow the ones they conflict with. Two claimants that each
-/// saw only some of the other's would wait for each other, and one may claim on several devices.
-pub(crate) fn claim_in_turn() -> impl Sized {
-    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    TURN.lock()
 }
 
 impl Admitted {

@@ -15,6 +15,8 @@ pub(super) struct Timeline {
     // Both are written under `lists` and read without it. `value` is final once `failure` is set.
     value: AtomicU64,
     failure: OnceLock<Error>,
+    /// The highest value that work which is not parked will signal. Also written under `lists`.
+    expected: AtomicU64,
     /// For a semaphore's, how many handles and jobs could still raise it.
     pub(super) signallers: AtomicU64,
     lists: Mutex<Lists>,
@@ -62,6 +64,11 @@ pub(super) struct Promise {
 pub(super) type Watch<'a> = Option<(WatchId, &'a Watcher)>;
 
 impl Timeline {
+    /// A timeline on which `value` is [expected](Self::expect).
+    pub(super) fn expecting(value: u64) -> Self {
+        Self { expected: AtomicU64::new(value), ..Self::default() }
+    }
+
     pub(super) fn value(&self) -> u64 {
         self.value.load(Ordering::Acquire)
     }
@@ -80,6 +87,25 @@ impl Timeline {
     #[inline]
     pub(super) fn is_settled(&self, value: u64) -> bool {
         self.value() >= value || self.failure().is_some()
+    }
+
+    /// Whether `value` is settled, or will be with no further signal or submission.
+    pub(super) fn is_expected(&self, value: u64) -> bool {
+        self.expected.load(Ordering::Acquire) >= value || self.is_settled(value)
+    }
+
+    /// Notes that a job which is not parked will signal `value`.
+    pub(super) fn expect(&self, value: u64, wakeups: &mut Wakeups) {
+        let mut lists = self.lists.lock();
+        if !self.is_expected(value) {
+            lists.wake_through(value, wakeups);
+            self.expected.store(value, Ordering::Release);
+        }
+    }
+
+    /// Marks the end of a job that is being parked, before any other thread has seen it.
+    pub(super) fn expect_nothing(&self) {
+        self.expected.store(0, Ordering::Relaxed);
     }
 
     /// The status of `value`. Unless it is settled, `watch` is woken when that next changes.
@@ -117,6 +143,7 @@ impl Timeline {
         let watchers = lists.rest.iter().flat_map(|rest| rest.watchers.range(..=(value, LAST_ID)));
         let dependent = |(_, watcher): (_, &Watcher)| match watcher {
             Watcher::Dependent(dependent) => Some(dependent.clone()),
+            Watcher::Parked(parked) => Some(parked.clone() as Arc<dyn Dependent>),
             Watcher::Task(_) => None,
         };
         watchers.filter_map(dependent).collect()
@@ -134,16 +161,16 @@ impl Timeline {
     pub(super) fn signal(&self, value: u64, wakeups: &mut Wakeups) {
         let mut lists = self.lists.lock();
         if !self.is_settled(value) {
-            self.value.store(value, Ordering::Release);
             self.settle_through(&mut lists, value, wakeups);
+            self.value.store(value, Ordering::Release);
         }
     }
 
     /// Fails every value not yet reached. The first failure wins.
     pub(super) fn fail(&self, error: Error, wakeups: &mut Wakeups) {
         let mut lists = self.lists.lock();
-        self.failure.get_or_init(|| error);
         self.settle_through(&mut lists, u64::MAX, wakeups);
+        self.failure.get_or_init(|| error);
     }
 
     pub(super) fn settle(&self, value: u64, outcome: &Result<()>, wakeups: &mut Wakeups) {
@@ -209,6 +236,8 @@ impl Lists {
         }
     }
 
+    /// Call this before publishing the change, so that whoever sees the change also sees that the
+    /// jobs parked behind it are [due](super::parked).
     fn wake_through(&mut self, value: u64, wakeups: &mut Wakeups) {
         if let Some(rest) = self.rest.as_mut().filter(|rest| !rest.watchers.is_empty()) {
             let due = rest.watchers.extract_if(..=(value, LAST_ID), |_, _| true);

@@ -42,7 +42,7 @@ pub struct Timepoint {
 impl Timepoint {
     /// A timepoint on a timeline of its own.
     pub(crate) fn new() -> Self {
-        Self { timeline: Arc::default(), value: 1 }
+        Self { timeline: Arc::new(Timeline::expecting(1)), value: 1 }
     }
 
     /// Blocks until the timepoint is reached or fails.
@@ -97,6 +97,11 @@ impl Timepoint {
 
     pub(crate) fn is_settled(&self) -> bool {
         self.timeline.is_settled(self.value)
+    }
+
+    /// Whether it is settled, or will be with no further signal or submission.
+    pub(super) fn is_expected(&self) -> bool {
+        self.timeline.is_expected(self.value)
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

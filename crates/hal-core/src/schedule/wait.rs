@@ -229,7 +229,7 @@ impl Promise {
     pub(super) fn block(&self, waited: Duration, left: Duration) -> bool {
         // An event that is ready would return at once, for as long as its job is being released.
         let block = || self.event.query().is_pending() && self.event.block(left.min(NAP));
-        waited >= SPIN && self.scheduler.health.guard(block).unwrap_or(false)
+        waited >= SPIN && self.scheduler.device.guard(block).unwrap_or(false)
     }
 }
 

@@ -6,6 +6,7 @@ use std::task::Waker;
 use smallvec::SmallVec;
 
 use super::Timepoint;
+use super::parked::Parked;
 use crate::unreturned::contain;
 
 /// What one call may spend, in commands issued and jobs retired: about a millisecond's work.
@@ -17,6 +18,7 @@ pub(super) enum Watcher {
     /// A future, or a blocked thread.
     Task(Waker),
     Dependent(Arc<dyn Dependent>),
+    Parked(Arc<Parked>),
 }
 
 /// A watcher that will settle timepoints in its turn: a held job, a host task or a point of a join.
@@ -42,6 +44,9 @@ pub(super) struct Wakeups {
 
 impl Wakeups {
     pub(super) fn push(&mut self, watcher: Watcher) {
+        if let Watcher::Parked(parked) = &watcher {
+            parked.mark_due();
+        }
         self.due.push(watcher);
     }
 
@@ -52,6 +57,11 @@ impl Wakeups {
             self.spent += cost;
         }
         is_affordable
+    }
+
+    /// Takes one from the first half of the budget, which leaves the rest for issuing jobs.
+    pub(super) fn spend_on_resuming(&mut self) -> bool {
+        self.spent < BUDGET / 2 && self.spend(1)
     }
 
     pub(super) fn is_spent(&self) -> bool {
@@ -66,6 +76,7 @@ impl Wakeups {
                     // One executor's panic must not cost the others their wake-ups.
                     Watcher::Task(waker) => _ = contain(|| waker.wake()),
                     Watcher::Dependent(dependent) => dependent.wake(self),
+                    Watcher::Parked(parked) => parked.wake(self),
                 }
             }
         }

@@ -12,7 +12,7 @@ use crate::support::spy::Spy;
 fn work_is_serial_exactly_when_its_bindings_hide_a_conflict() -> Result<()> {
     const LEN: usize = 24;
     let (device, spy) = Spy::open("");
-    let buffers = [(); BUFFERS].map(|()| device.allocate(LEN).unwrap());
+    let buffers = [(); BUFFERS].map(|()| device.allocate_uninit(LEN).unwrap());
     let mut seen = [0; 2];
     for seed in 0..2000 {
         let mut random = Rng::with_seed(seed);
@@ -43,7 +43,7 @@ fn work_is_serial_exactly_when_its_bindings_hide_a_conflict() -> Result<()> {
 #[test]
 fn aliasing_is_seen_among_many_buffers_and_only_for_the_submission_that_has_it() -> Result<()> {
     let (device, spy) = Spy::open("");
-    let buffers: Vec<_> = (0..41).map(|_| device.allocate(4).unwrap()).collect();
+    let buffers: Vec<_> = (0..41).map(|_| device.allocate_uninit(4).unwrap()).collect();
     for order in [Order::Inferred, Order::Explicit] {
         let mut rec = device.record_reusable().with_order(order);
         buffers[1..].iter().for_each(|buffer| touch(&mut rec, &[buffer.read()]));
@@ -61,7 +61,7 @@ fn aliasing_is_seen_among_many_buffers_and_only_for_the_submission_that_has_it()
 #[test]
 fn a_copy_is_refused_exactly_when_its_bindings_make_it_overlap_itself() -> Result<()> {
     let (device, _) = Spy::open("");
-    let (buffer, mut rec) = (device.allocate(20)?, device.record_reusable());
+    let (buffer, mut rec) = (device.allocate_uninit(20)?, device.record_reusable());
     let (source, target) = (rec.slot(4), rec.slot(4));
     rec.copy(source, target)?;
     let commands = rec.finish()?;

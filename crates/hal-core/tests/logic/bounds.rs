@@ -29,7 +29,7 @@ fn eventually(mut condition: impl FnMut() -> bool) {
 #[test]
 fn a_signal_issues_only_a_little_of_a_backlog_itself() -> Result<()> {
     let (device, spy) = Spy::open("");
-    let (queue, buffer, gate) = (device.queue(0), device.allocate(4)?, Semaphore::new());
+    let (queue, buffer, gate) = (device.queue(0), device.allocate_uninit(4)?, Semaphore::new());
     queue.barrier().after(&gate.at(1)).send()?;
     let sent = (0..5000).map(|_| queue.fill(&buffer, 0u8).send()).collect::<Result<Vec<_>>>()?;
     let (signaller, own) = (thread::current().id(), Arc::new(std::sync::atomic::AtomicU64::new(0)));
@@ -49,7 +49,7 @@ fn held_collectives_of_two_ranks_are_issued_at_once() -> Result<()> {
         let (device, spy) = Spy::open("");
         let meeting = meeting.clone();
         *spy.on_submit.write().unwrap() = Some(Box::new(move || _ = meeting.wait()));
-        let (data, mut rec) = (device.allocate(4)?, device.record());
+        let (data, mut rec) = (device.allocate_uninit(4)?, device.record());
         let sum = Collective::all_reduce(Reduction::Sum, ElementType::F32, &data, &data);
         rec.collective(&spy.channel(&device), sum)?;
         device.queue(0).submit(&rec.finish()?).after(&gate.at(1)).send()
@@ -66,7 +66,7 @@ fn changing_sizes_hold_at_most_twice_the_peak() -> Result<()> {
         let (mut live, mut peak) = (VecDeque::new(), 0);
         for step in 1..1500 {
             let pages = if seed % 2 == 0 { step } else { random.usize(1..40).pow(2) };
-            live.push_back(device.allocate(pages << 16)?);
+            live.push_back(device.allocate_uninit(pages << 16)?);
             peak = peak.max(live.iter().map(|buffer| buffer.len()).sum());
             assert!(held(&device) <= (2 * peak).max(16 * MIB), "seed {seed}, step {step}");
             if live.len() > 8 {
@@ -101,7 +101,7 @@ fn rising_allocas_that_are_queued_far_ahead_hold_at_most_twice_the_peak() -> Res
 fn a_loop_gets_the_same_addresses_whatever_order_it_frees_them_in() -> Result<()> {
     let ((device, _spy), mut random) = (Spy::open(""), Rng::with_seed(1));
     let mut turn = || {
-        let mut buffers: Vec<_> = (0..8).map(|_| device.allocate(4096).unwrap()).collect();
+        let mut buffers: Vec<_> = (0..8).map(|_| device.allocate_uninit(4096).unwrap()).collect();
         let addresses: Vec<_> = buffers.iter().map(|buffer| buffer.address().unwrap()).collect();
         random.shuffle(&mut buffers);
         addresses
@@ -114,9 +114,9 @@ fn a_loop_gets_the_same_addresses_whatever_order_it_frees_them_in() -> Result<()
 #[test]
 fn a_request_that_fails_does_not_count_towards_the_peak() -> Result<()> {
     let (device, spy) = Spy::open("");
-    let _kept = device.allocate(256)?;
+    let _kept = device.allocate_uninit(256)?;
     *spy.on_allocate.lock().unwrap() = Some(Box::new(|| Err(error!(ResourceExhausted, "full"))));
-    assert!(device.allocate(MIB).is_err());
+    assert!(device.allocate_uninit(MIB).is_err());
     assert_eq!(device.memory_stats(MemoryKind::Device).peak, 256);
     Ok(())
 }
@@ -126,13 +126,13 @@ fn idle_memory_goes_to_another_open_of_the_device_that_runs_out() -> Result<()> 
     let spy = Spy::named("spy://crowded");
     let [first, second] = [(); 2].map(|()| spy.driver().open("spy").unwrap());
     let (unrelated, _) = Spy::open("");
-    drop((first.allocate(MIB)?, unrelated.allocate(MIB)?));
+    drop((first.allocate_uninit(MIB)?, unrelated.allocate_uninit(MIB)?));
     let inner = spy.clone();
     *spy.on_allocate.lock().unwrap() = Some(Box::new(move || match inner.live_blocks() {
         0 => Ok(()),
         _ => Err(error!(ResourceExhausted, "there is room for one block")),
     }));
-    second.allocate(MIB)?;
+    second.allocate_uninit(MIB)?;
     spy.on_allocate.lock().unwrap().take();
     assert_eq!([held(&first), held(&unrelated)], [0, MIB]);
     Ok(())
@@ -143,7 +143,7 @@ fn idle_memory_is_released_unasked_when_little_else_is_free() -> Result<()> {
     let spy = Spy::named("spy://full");
     let device = spy.driver().open("spy")?;
     spy.available.store(400 << 20, SeqCst);
-    drop((0..10).map(|_| device.allocate(50 * MIB)).collect::<Result<Vec<_>>>()?);
+    drop((0..10).map(|_| device.allocate_uninit(50 * MIB)).collect::<Result<Vec<_>>>()?);
     eventually(|| spy.live_blocks() == 2);
     assert_eq!(held(&device), 100 * MIB, "a quarter as much as is free stays");
     spy.available.store(0, SeqCst);
@@ -168,7 +168,7 @@ fn pinned_blocks_of_changing_sizes_are_released_only_past_256_mib() -> Result<()
 
 #[test]
 fn copies_in_opposite_directions_between_two_devices_do_not_wait_for_each_other() -> Result<()> {
-    let open = || cpu_hal::open("cpu?after_conflicts=on&threads=1")?.allocate(4);
+    let open = || cpu_hal::open("cpu?after_conflicts=on&threads=1")?.allocate_uninit(4);
     let [x, y] = [open()?, open()?];
     let copy_often = |source: &hal_core::Buffer, target: &hal_core::Buffer| {
         (0..2000).try_for_each(|_| {

@@ -173,7 +173,7 @@ fn the_copies_of_one_native_operation_take_turns() -> Result<()> {
     let child = rec.finish()?;
     let mut rec = device.record();
     for _ in 0..2 {
-        rec.run_with(&child, args![device.allocate(4)?, device.allocate(4)?])?;
+        rec.run_with(&child, args![device.allocate_uninit(4)?, device.allocate_uninit(4)?])?;
     }
     rec.finish()?;
     let prepared = spy.prepared.lock().unwrap();
@@ -187,10 +187,10 @@ fn collectives_are_gathered_across_children() -> Result<()> {
     let (device, spy) = Spy::open("");
     let channel = spy.channel(&device);
     let mut rec = device.record();
-    rec.collective(&channel, Collective::recv(0, &device.allocate(4)?))?;
+    rec.collective(&channel, Collective::recv(0, &device.allocate_uninit(4)?))?;
     let receive = rec.finish()?;
     let mut rec = device.record();
-    rec.collective(&channel, Collective::send(0, &device.allocate(4)?))?;
+    rec.collective(&channel, Collective::send(0, &device.allocate_uninit(4)?))?;
     rec.run(&receive)?;
     rec.finish()?;
     assert_eq!(spy.prepared.lock().unwrap().len(), 1);

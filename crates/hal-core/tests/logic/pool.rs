@@ -28,7 +28,7 @@ fn random_use_never_shares_a_block_and_keeps_the_books() -> Result<()> {
             // Sizes this small are rounded to 256 and reused only exactly.
             let (len, queue) = (random.usize(1..=1024), device.queue(random.usize(..2)));
             match random.u8(..20) {
-                0..5 => live.push((device.allocate(len)?, false)),
+                0..5 => live.push((device.allocate_uninit(len)?, false)),
                 5..10 => live.push((queue.alloca(len).send()?.0, true)),
                 10 => device.trim()?,
                 _ if live.is_empty() => {}
@@ -57,7 +57,7 @@ fn random_use_never_shares_a_block_and_keeps_the_books() -> Result<()> {
 fn a_loop_gets_the_same_addresses_without_asking_the_backend() -> Result<()> {
     let (device, spy) = Spy::open("");
     let turn = || {
-        let buffers = [1, 5000, 70_000].map(|len| device.allocate(len).unwrap());
+        let buffers = [1, 5000, 70_000].map(|len| device.allocate_uninit(len).unwrap());
         buffers.each_ref().map(|buffer| buffer.address().unwrap())
     };
     let first = turn();
@@ -69,16 +69,16 @@ fn a_loop_gets_the_same_addresses_without_asking_the_backend() -> Result<()> {
 #[test]
 fn a_dropped_buffer_is_not_reused_while_work_uses_it() -> Result<()> {
     let (device, spy) = Spy::open("");
-    let buffer = device.allocate(256)?;
+    let buffer = device.allocate_uninit(256)?;
     let address = buffer.address()?;
     spy.pause();
     let done = device.queue(0).fill(&buffer, 0u8).send()?;
     drop(buffer);
-    let meanwhile = device.allocate(256)?;
+    let meanwhile = device.allocate_uninit(256)?;
     assert_ne!(meanwhile.address()?, address);
     spy.resume();
     done.wait()?;
-    assert_eq!(device.allocate(256)?.address()?, address);
+    assert_eq!(device.allocate_uninit(256)?.address()?, address);
     Ok(())
 }
 
@@ -87,7 +87,7 @@ fn only_its_own_queue_reuses_a_block_before_the_dealloca_has_run() -> Result<()>
     let (device, spy) = Spy::open("");
     let (address, _) = dealloca_in_flight(&device, &spy)?;
     device.trim()?;
-    let host = device.allocate(4096)?;
+    let host = device.allocate_uninit(4096)?;
     let (other, _) = device.queue(1).alloca(4096).send()?;
     let (own, ready) = device.queue(0).alloca(4096).send()?;
     assert!(ready.query().is_pending());

@@ -98,8 +98,10 @@ pub(crate) fn prepare(
 
 /// Records a command that declares `operands`.
 pub(crate) fn touch(rec: &mut Recorder, operands: &[Operand<'_>]) {
+    struct Nothing;
+    impl backend::NativeOperation for Nothing {}
     // SAFETY: a spy runs nothing.
-    unsafe { backend::record_native(rec, "touch", operands, Box::new(())) }.unwrap();
+    unsafe { hal_core::RecordNative::native(rec, "touch", operands, Nothing) }.unwrap();
 }
 
 /// `follows[b][a]` says whether `b` starts only after the earlier `a` has finished.

@@ -111,9 +111,8 @@ unsafe impl backend::Device for Handle {
         &self.0.info
     }
 
-    fn available_memory(&self) -> Result<u64> {
-        hal_core::ensure!(self.0.info.memory > 0, Unsupported, "this spy has no size");
-        Ok(self.0.available.load(SeqCst))
+    fn available_memory(&self) -> Result<Option<u64>> {
+        Ok((self.0.info.memory > 0).then(|| self.0.available.load(SeqCst)))
     }
 
     fn allocate(&self, kind: MemoryKind, len: usize) -> Result<Box<dyn backend::Memory>> {
@@ -130,7 +129,7 @@ unsafe impl backend::Device for Handle {
         Err(error!(Unsupported, "a spy imports nothing"))
     }
 
-    fn load(&self, _: &[u8]) -> Result<Box<dyn backend::Executable>> {
+    unsafe fn load(&self, _: &[u8], _: backend::LoadMode) -> Result<Box<dyn backend::Executable>> {
         Err(error!(Unsupported, "a spy loads nothing"))
     }
 
@@ -144,7 +143,7 @@ unsafe impl backend::Device for Handle {
         Ok(Box::new(()))
     }
 
-    fn stream(&self) -> Result<Box<dyn backend::Stream>> {
+    fn stream(&self, _: &hal_core::QueueOptions) -> Result<Box<dyn backend::Stream>> {
         Ok(Box::new(Self(self.0.clone())))
     }
 }

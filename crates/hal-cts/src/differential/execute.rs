@@ -1,25 +1,28 @@
 //! Running a program on a device.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use hal_core::{
-    Buffer, CommandBuffer, Executable, MemoryKind, Queue, Result, Semaphore, Submission, Timepoint,
-    ensure,
+    Buffer, CommandBuffer, Executable, MemoryKind, Queue, Readback, Result, Semaphore, Submission,
+    Timepoint, ensure,
 };
 
-use super::program::{Action, BUFFER_LEN, Base, Call, Event, Gate, LASTING, Number, Program};
+use super::program::{Action, BUFFER_LEN, Base, Call, Event, Gate, LASTING, Number, Program, Wait};
 use super::record::Lists;
 use crate::context::injected;
 
 /// A step that takes longer has hung.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Each step's outcome, and the lasting buffers at the end.
-pub(super) fn run(
-    queues: &[Queue],
-    kernels: &Executable,
-    program: &Program,
-) -> Result<(Vec<Result<()>>, Vec<u8>)> {
+/// What a program has done.
+pub(super) struct Ran {
+    /// Each step's outcome, with the bytes that it downloaded.
+    pub(super) outcomes: Vec<Result<Vec<u8>>>,
+    pub(super) lasting: Vec<Buffer>,
+}
+
+pub(super) fn run(queues: &[Queue], kernels: &Executable, program: &Program) -> Result<Ran> {
     let device = queues[0].device();
     let count = program.steps.len();
     let semaphores = || Vec::from_iter((0..count).map(|_| Semaphore::new()));
@@ -31,6 +34,7 @@ pub(super) fn run(
         gates: semaphores(),
         signals: semaphores(),
         sent: vec![None; count],
+        downloads: HashMap::new(),
     };
 
     let mut rec = device.record();
@@ -40,12 +44,11 @@ pub(super) fn run(
         run.buffers.push(device.allocate_in(kind, BUFFER_LEN + 4 * index)?.slice(4 * index..)?);
         rec.update(&run.buffers[index], bytes)?;
     }
-    device.queue(0).submit(&rec.finish()?).send()?.wait()?;
-
+    queues[0].submit(&rec.finish()?).send()?;
     for event in &program.schedule {
         match *event {
             Event::Send(step) => run.send(step)?,
-            Event::Open(step) if program.steps[step].gate == Some(Gate::Fail) => {
+            Event::Open(step) if program.steps[step].wait == Some(Wait::Gate(Gate::Fail)) => {
                 run.gates[step].fail(injected());
             }
             Event::Open(step) => run.gates[step].signal(1)?,
@@ -56,17 +59,10 @@ pub(super) fn run(
         let outcome = done.wait_timeout(PATIENCE);
         let step = &program.steps[index];
         ensure!(done.query().is_ready(), DeadlineExceeded, "step {index} hangs: {step:?}");
-        outcomes.push(outcome);
+        let download = run.downloads.remove(&index);
+        outcomes.push(download.map_or(outcome.map(|()| Vec::new()), Readback::wait));
     }
-
-    let result = device.allocate_in(MemoryKind::Pinned, LASTING * BUFFER_LEN)?;
-    let mut rec = device.record();
-    for (index, buffer) in run.buffers[..LASTING].iter().enumerate() {
-        rec.copy(buffer, &result.slice(index * BUFFER_LEN..(index + 1) * BUFFER_LEN)?)?;
-    }
-    device.queue(0).submit(&rec.finish()?).send()?.wait()?;
-    let memory = result.map()?.to_vec();
-    Ok((outcomes, memory))
+    Ok(Ran { outcomes, lasting: run.buffers[..LASTING].to_vec() })
 }
 
 struct Run<'a> {
@@ -77,20 +73,31 @@ struct Run<'a> {
     gates: Vec<Semaphore>,
     signals: Vec<Semaphore>,
     sent: Vec<Option<Timepoint>>,
+    downloads: HashMap<usize, Readback<Vec<u8>>>,
 }
 
 impl Run<'_> {
     fn send(&mut self, index: usize) -> Result<()> {
         let step = &self.program.steps[index];
-        let queue = &self.queues[step.queue % self.queues.len()];
-        let fails = step.fails;
+        let queue = &self.queues[step.queue];
+
         let submission = match &step.action {
             Action::Submit(call) => self.start(call, |commands| queue.submit(commands))?,
             Action::Prepare(call) => self.start(call, |commands| queue.prepare(commands))?,
             Action::Upload { target, bytes } => {
                 queue.upload(bytes.clone(), &self.buffer(target.base).slice(target.bytes.clone())?)
             }
-            Action::Call => queue.call(move || if fails { Err(injected()) } else { Ok(()) }),
+            Action::Download(source) => {
+                let download =
+                    queue.download(&self.buffer(source.base).slice(source.bytes.clone())?);
+                let download = self.order(index, download).send()?;
+                self.sent[index] = Some(download.timepoint().clone());
+                self.downloads.insert(index, download);
+                return Ok(());
+            }
+            &Action::Call { fails } => {
+                queue.call(move || if fails { Err(injected()) } else { Ok(()) })
+            }
             Action::Barrier => queue.barrier(),
             Action::Dealloca(buffer) => queue.dealloca(&self.buffers[*buffer]),
             Action::Alloca(_) => {
@@ -129,13 +136,14 @@ impl Run<'_> {
     /// Adds a step's waits and its signal.
     fn order<T>(&self, index: usize, mut submission: Submission<T>) -> Submission<T> {
         let step = &self.program.steps[index];
-        for &earlier in &step.after {
-            let timepoint =
-                self.sent[earlier].clone().filter(|_| (index + earlier).is_multiple_of(2));
-            submission = submission.after(&timepoint.unwrap_or(self.signals[earlier].at(1)));
-        }
-        if step.gate.is_some() {
-            submission = submission.after(&self.gates[index].at(1));
+        match step.wait {
+            Some(Wait::Step(earlier)) => {
+                let timepoint =
+                    self.sent[earlier].clone().filter(|_| (index + earlier).is_multiple_of(2));
+                submission = submission.after(&timepoint.unwrap_or(self.signals[earlier].at(1)));
+            }
+            Some(Wait::Gate(_)) => submission = submission.after(&self.gates[index].at(1)),
+            None => {}
         }
         if !step.ordered {
             submission = submission.unordered();

@@ -1,12 +1,12 @@
-//! Making up a program that has one possible result, and no more order than that takes.
+//! Making up a program. No step is told of the steps that it conflicts with.
 
 use fastrand::Rng;
 use hal_core::Order;
 
 use super::commands::{self, bytes, span};
 use super::program::{
-    Action, BUFFER_LEN, Base, Binding, Call, Command, Event, Footprint, Gate, LASTING, List, PAGE,
-    Program, SLOT_LEN, Span, Step,
+    Action, BUFFER_LEN, Base, Binding, Call, Command, Event, Gate, LASTING, List, PAGE, Program,
+    SLOT_LEN, Span, Step, Wait,
 };
 
 pub(super) fn program(seed: u64) -> Program {
@@ -16,7 +16,9 @@ pub(super) fn program(seed: u64) -> Program {
         program: Program { memory, lists: Vec::new(), steps: Vec::new(), schedule: Vec::new() },
         queues: rng.usize(1..=4),
         live: (0..LASTING).collect(),
-        users: (0..LASTING).map(|_| Users::default()).collect(),
+        buffers: LASTING,
+        has_failures: rng.bool(),
+        is_damaged: false,
         commands: 0,
         rng,
     };
@@ -32,28 +34,21 @@ struct Generator {
     queues: usize,
     /// The buffers that may be used now.
     live: Vec<usize>,
-    users: Vec<Users>,
+    /// How many there have been.
+    buffers: usize,
+    has_failures: bool,
+    /// Whether a step has been made to fail since the last repair.
+    is_damaged: bool,
     /// How many have been submitted.
     commands: usize,
 }
 
-/// The last step that wrote a buffer, and those that have read it since.
-#[derive(Default)]
-struct Users {
-    writer: Option<usize>,
-    readers: Vec<usize>,
-}
-
-/// Whether a step may be chosen to fail.
-#[derive(PartialEq)]
-enum Need {
-    Optional,
-    Essential,
-}
-
 impl Generator {
     fn add(&mut self) {
-        match self.rng.u8(0..20) {
+        if self.is_damaged && self.rng.u8(0..5) == 0 {
+            self.repair();
+        }
+        match self.rng.u8(0..22) {
             0..8 => {
                 let list = commands::list(&mut self.rng, &self.program, &self.live);
                 self.program.lists.push(list);
@@ -69,15 +64,23 @@ impl Generator {
                 let base = Base::Buffer(self.pick_live());
                 let target = span(&mut self.rng, &[base], 1, None);
                 let bytes = bytes(&mut self.rng, target.bytes.len());
-                self.step(Action::Upload { target, bytes }, Need::Optional);
+                self.step(Action::Upload { target, bytes });
             }
-            14 => self.step(Action::Call, Need::Optional),
-            15 => self.step(Action::Barrier, Need::Optional),
+            14 => {
+                let fails = self.has_failures && self.rng.bool();
+                self.step(Action::Call { fails });
+            }
+            20 | 21 => {
+                let base = Base::Buffer(self.pick_live());
+                let source = span(&mut self.rng, &[base], 1, None);
+                self.step(Action::Download(source));
+            }
+            15 => self.step(Action::Barrier),
             16 | 17 => self.alloca(),
             _ if self.live.len() > LASTING => {
                 let index = self.rng.usize(LASTING..self.live.len());
                 let buffer = self.live.remove(index);
-                self.step(Action::Dealloca(buffer), Need::Essential);
+                self.free_step(Action::Dealloca(buffer));
             }
             _ => {}
         }
@@ -89,10 +92,10 @@ impl Generator {
 
     /// An alloca, and a fill of all of it, since it starts with unspecified contents.
     fn alloca(&mut self) {
-        let buffer = self.users.len();
-        self.users.push(Users::default());
+        let buffer = self.buffers;
+        self.buffers += 1;
         self.live.push(buffer);
-        self.step(Action::Alloca(buffer), Need::Essential);
+        self.free_step(Action::Alloca(buffer));
         let target = Span { base: Base::Buffer(buffer), bytes: 0..BUFFER_LEN };
         let commands = vec![Command::Fill { target, pattern: bytes(&mut self.rng, 4) }];
         self.program.lists.push(List {
@@ -105,7 +108,19 @@ impl Generator {
         });
         let list = self.program.lists.len() - 1;
         let call = Call { list, table: Vec::new(), values: commands::values(&mut self.rng) };
-        self.step(Action::Submit(call), Need::Essential);
+        self.free_step(Action::Submit(call));
+    }
+
+    /// Overwrites most buffers, so that one failure does not fail all the rest of the program.
+    fn repair(&mut self) {
+        for buffer in self.live.clone() {
+            if self.rng.u8(0..8) > 0 {
+                let target = Span { base: Base::Buffer(buffer), bytes: 0..BUFFER_LEN };
+                let bytes = bytes(&mut self.rng, BUFFER_LEN);
+                self.free_step(Action::Upload { target, bytes });
+            }
+        }
+        self.is_damaged = false;
     }
 
     fn named_buffers(&self, list: usize) -> Vec<usize> {
@@ -128,79 +143,58 @@ impl Generator {
         let table = table.collect();
         let call = Call { list, table, values: commands::values(&mut self.rng) };
         if self.rng.u8(0..12) == 0 {
-            return self.step(Action::Prepare(call), Need::Optional);
+            return self.step(Action::Prepare(call));
         }
         self.commands += self.program.footprint_of_call(&call).commands;
-        self.step(Action::Submit(call), Need::Optional);
+        self.step(Action::Submit(call));
     }
 
-    /// The buffers that `action` reads, and those that it writes. An alloca and a dealloca have
-    /// none, since ordering them is the HAL's job.
-    fn accesses(&self, action: &Action) -> (Vec<usize>, Vec<usize>) {
-        let Footprint { reads, writes, .. } = match action {
-            Action::Submit(call) => self.program.footprint_of_call(call),
-            Action::Upload { target, .. } => {
-                Footprint { writes: vec![target.base], ..Footprint::default() }
-            }
-            _ => Footprint::default(),
+    /// A step that takes its place as soon as it is sent.
+    fn free_step(&mut self, action: Action) {
+        let queue = self.rng.usize(..self.queues);
+        self.program.steps.push(Step { action, queue, ordered: false, wait: None });
+    }
+
+    fn step(&mut self, action: Action) {
+        let Self { rng, program: Program { steps, .. }, .. } = self;
+        let earlier = steps.len().checked_sub(rng.usize(1..=4));
+        // When a dealloca takes its place is the HAL's choice.
+        let earlier = earlier.filter(|&it| !matches!(steps[it].action, Action::Dealloca(_)));
+        let wait = match rng.u8(0..24) {
+            0..4 => Some(Wait::Gate(Gate::Signal)),
+            4 | 5 if self.has_failures => Some(Wait::Gate(Gate::Fail)),
+            6..12 => earlier.map(Wait::Step),
+            _ => None,
         };
-        [reads, writes].map(|it| it.into_iter().filter_map(Base::buffer).collect()).into()
-    }
-
-    fn step(&mut self, action: Action, need: Need) {
-        let (reads, writes) = self.accesses(&action);
-        let Self { rng, users, program: Program { steps, .. }, .. } = self;
-        let index = steps.len();
-        let queue = rng.usize(..self.queues);
-        let ordered = rng.u8(0..3) > 0;
-
-        let mut after: Vec<_> =
-            reads.iter().chain(&writes).filter_map(|it| users[*it].writer).collect();
-        after.extend(writes.iter().flat_map(|it| &users[*it].readers));
-        after.retain(|&it| !(ordered && steps[it].ordered && steps[it].queue == queue));
-        let mut gate = (rng.u8(0..6) == 0).then_some(Gate::Signal);
-        let mut fails = false;
-        if need == Need::Optional {
-            if index > 0 && rng.u8(0..3) == 0 {
-                after.push(rng.usize(index.saturating_sub(4)..index));
-            }
-            if rng.u8(0..20) == 0 {
-                gate = Some(Gate::Fail);
-            }
-            fails = gate == Some(Gate::Fail)
-                || after.iter().any(|it| steps[*it].fails)
-                || (matches!(action, Action::Call) && rng.bool());
-        }
-        after.sort_unstable();
-        after.dedup();
-
-        if !fails {
-            reads.iter().for_each(|it| users[*it].readers.push(index));
-            for buffer in writes {
-                users[buffer] = Users { writer: Some(index), readers: Vec::new() };
-            }
-        }
-        steps.push(Step { action, queue, ordered, after, gate, fails });
+        self.is_damaged |=
+            wait == Some(Wait::Gate(Gate::Fail)) || matches!(action, Action::Call { fails: true });
+        steps.push(Step {
+            action,
+            queue: rng.usize(..self.queues),
+            ordered: rng.u8(0..3) > 0,
+            wait,
+        });
     }
 
     /// Sends some unordered steps early, before what they wait for, and opens gates late.
     fn finish(self) -> Program {
         let Self { mut rng, mut program, .. } = self;
         let mut schedule = Vec::new();
-        // A buffer must exist before it is used, so nothing moves ahead of an alloca.
+        // A buffer must exist before it is used, so nothing moves ahead of an alloca or its fill.
         let mut earliest = 0;
         for (index, step) in program.steps.iter().enumerate() {
-            let allocates = matches!(step.action, Action::Alloca(_) | Action::Dealloca(_));
-            let may_move = !step.ordered && !allocates;
+            if matches!(step.action, Action::Alloca(_)) {
+                earliest = index + 2;
+            }
+            let may_move = !step.ordered && step.wait.is_some();
             let place = if may_move { rng.usize(earliest..=index) } else { index };
             schedule.insert(place, Event::Send(index));
-            if matches!(step.action, Action::Alloca(_)) {
-                earliest = index + 1;
-            }
         }
-        for (index, _) in program.steps.iter().enumerate().filter(|(_, step)| step.gate.is_some()) {
-            let place = rng.usize(index.saturating_sub(2)..=schedule.len());
-            schedule.insert(place, Event::Open(index));
+        for (index, step) in program.steps.iter().enumerate() {
+            if let Some(Wait::Gate(_)) = step.wait {
+                let place = rng.usize(index.saturating_sub(2)..=schedule.len().min(index + 12));
+                schedule.insert(place, Event::Open(index));
+            }
         }
         program.schedule = schedule;
         program

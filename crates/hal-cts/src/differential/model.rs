@@ -3,31 +3,75 @@
 use std::ops::Range;
 
 use super::program::{
-    Action, BUFFER_LEN, Base, Call, Command, Groups, LASTING, Number, Program, SLOT_LEN, Span,
+    Action, BUFFER_LEN, Base, Call, Command, Event, Gate, Groups, LASTING, Number, Program,
+    SLOT_LEN, Span, Wait,
 };
 
-/// The lasting buffers at the end.
-pub(super) fn run(program: &Program) -> Vec<u8> {
-    let mut model = Model { program, memory: program.memory.clone() };
-    let host = Frame::default();
-    for step in program.steps.iter().filter(|step| !step.fails) {
-        match &step.action {
-            Action::Submit(call) => model.call(call, &host),
-            Action::Upload { target, bytes } => {
-                model.memory[host.locate(target)].copy_from_slice(bytes);
-            }
-            Action::Alloca(buffer) => model.memory.resize((buffer + 1) * BUFFER_LEN, 0),
-            Action::Prepare(_) | Action::Call | Action::Barrier | Action::Dealloca(_) => {}
+/// What a program gives.
+pub(super) struct Expected {
+    /// For each step, `None` if it fails, and otherwise the bytes that it downloads.
+    pub(super) outcomes: Vec<Option<Vec<u8>>>,
+    /// The lasting buffers at the end. A byte that holds an error is `None`.
+    pub(super) memory: Vec<Option<u8>>,
+}
+
+pub(super) fn run(program: &Program) -> Expected {
+    let failed = vec![false; program.memory.len()];
+    let mut model = Model { program, memory: program.memory.clone(), failed };
+    let mut outcomes = vec![None; program.steps.len()];
+    for index in order(program) {
+        let step = &program.steps[index];
+        let is_cancelled = match step.wait {
+            Some(Wait::Step(earlier)) => outcomes[earlier].is_none(),
+            wait => wait == Some(Wait::Gate(Gate::Fail)),
+        };
+        outcomes[index] = model.step(&step.action, is_cancelled);
+    }
+    let memory = model.memory.into_iter().zip(model.failed).take(LASTING * BUFFER_LEN);
+    Expected { outcomes, memory: memory.map(|(byte, failed)| (!failed).then_some(byte)).collect() }
+}
+
+/// The steps in the order they were sent, where one that waits for a signal counts as sent only once
+/// that signal is, as do the ordered ones behind it.
+fn order(program: &Program) -> Vec<usize> {
+    let steps = &program.steps;
+    let (mut order, mut waiting, mut opened) = (Vec::new(), Vec::new(), Vec::new());
+    for event in &program.schedule {
+        match *event {
+            Event::Send(step) => waiting.push(step),
+            Event::Open(step) => opened.push(step),
+        }
+        let is_ready = |place: usize, waiting: &[usize], order: &[usize]| {
+            let step = &steps[waiting[place]];
+            let holds_up =
+                |&other: &usize| steps[other].ordered && steps[other].queue == step.queue;
+            let is_signalled = match step.wait {
+                Some(Wait::Step(earlier)) => order.contains(&earlier),
+                Some(Wait::Gate(_)) => opened.contains(&waiting[place]),
+                None => true,
+            };
+            is_signalled && !(step.ordered && waiting[..place].iter().any(holds_up))
+        };
+        while let Some(place) = (0..waiting.len()).find(|&it| is_ready(it, &waiting, &order)) {
+            order.push(waiting.remove(place));
         }
     }
-    model.memory.truncate(LASTING * BUFFER_LEN);
-    model.memory
+    order
 }
 
 struct Model<'a> {
     program: &'a Program,
     /// The buffers, and then the scratch memory of each call that is under way.
     memory: Vec<u8>,
+    /// For each byte of the buffers, whether it holds an error.
+    failed: Vec<bool>,
+}
+
+/// What a step does to the errors in memory.
+#[derive(Default)]
+struct Effect {
+    reads_error: bool,
+    written: Vec<Range<usize>>,
 }
 
 /// Where one call's slots and scratch memory start, and its variables' values.
@@ -39,12 +83,93 @@ struct Frame {
 }
 
 impl Model<'_> {
+    /// The bytes that the step downloads, unless it fails.
+    fn step(&mut self, action: &Action, is_cancelled: bool) -> Option<Vec<u8>> {
+        let host = Frame::default();
+        let (mut effect, mut failed) = (Effect::default(), self.failed.clone());
+        match action {
+            Action::Submit(call) => _ = self.trace_call(call, &host, &mut failed, &mut effect),
+            Action::Upload { target, .. } => {
+                failed[host.locate(target)].fill(false);
+                effect.written.push(host.locate(target));
+            }
+            Action::Download(source) => {
+                effect.reads_error = failed[host.locate(source)].contains(&true)
+            }
+            _ => {}
+        }
+        if is_cancelled || effect.reads_error || matches!(action, Action::Call { fails: true }) {
+            effect.written.into_iter().for_each(|range| self.failed[range].fill(true));
+            return None;
+        }
+        self.failed = failed;
+        match action {
+            Action::Submit(call) => self.call(call, &host),
+            Action::Upload { target, bytes } => {
+                self.memory[host.locate(target)].copy_from_slice(bytes)
+            }
+            Action::Download(source) => return Some(self.memory[host.locate(source)].to_vec()),
+            Action::Alloca(buffer) => {
+                self.memory.resize((buffer + 1) * BUFFER_LEN, 0);
+                self.failed.resize(self.memory.len(), false);
+            }
+            Action::Prepare(_) | Action::Call { .. } | Action::Barrier | Action::Dealloca(_) => {}
+        }
+        Some(Vec::new())
+    }
+
+    fn trace_call(
+        &self,
+        call: &Call,
+        caller: &Frame,
+        failed: &mut [bool],
+        effect: &mut Effect,
+    ) -> bool {
+        let commands = &self.program.lists[call.list].commands;
+        self.trace(commands, &caller.enter(call, failed.len()), failed, effect)
+    }
+
+    /// Follows the accesses of `commands`, whether or not they would run, and clears in `failed`
+    /// what they are sure to overwrite. Returns whether there is any.
+    fn trace(
+        &self,
+        commands: &[Command],
+        frame: &Frame,
+        failed: &mut [bool],
+        effect: &mut Effect,
+    ) -> bool {
+        let mut has_any = false;
+        for command in commands {
+            let mut trace_body = |body| self.trace(body, frame, &mut failed.to_vec(), effect);
+            let is_recorded = match command {
+                Command::Barrier
+                | Command::Mix { groups: Groups::Direct(Number::Fixed(0)), .. } => false,
+                Command::Loop { body, .. } => trace_body(body) | true,
+                Command::Branch { then, otherwise, .. } => trace_body(then) | trace_body(otherwise),
+                Command::Run(call) => self.trace_call(call, frame, failed, effect),
+                _ => true,
+            };
+            if !is_recorded {
+                continue;
+            }
+            has_any = true;
+            // Scratch memory lies past the buffers, and holds no errors.
+            let len = failed.len();
+            let at = |span| Some(frame.locate(span)).filter(|range| range.start < len);
+            let (read, written) = command.spans();
+            let is_kernel = matches!(command, Command::Mix { .. } | Command::Delay { .. });
+            let mut read = read.into_iter().chain(written.filter(|_| is_kernel)).filter_map(at);
+            effect.reads_error |= read.any(|range| failed[range].contains(&true));
+            if let Some(range) = written.and_then(at) {
+                failed[range.clone()].fill(false);
+                effect.written.push(range);
+            }
+        }
+        has_any
+    }
+
     fn call(&mut self, call: &Call, caller: &Frame) {
-        let frame = Frame {
-            slots: call.table.iter().map(|it| caller.start(it.base) + it.offset).collect(),
-            scratch: self.memory.len(),
-            values: call.values.map(|number| caller.value(number)),
-        };
+        let frame = caller.enter(call, self.memory.len());
         self.memory.resize(frame.scratch + SLOT_LEN, 0);
         self.apply_all(&self.program.lists[call.list].commands, &frame);
         self.memory.truncate(frame.scratch);
@@ -99,6 +224,12 @@ impl Model<'_> {
 }
 
 impl Frame {
+    /// The frame of a `call` that is made from this one.
+    fn enter(&self, call: &Call, scratch: usize) -> Self {
+        let slots = call.table.iter().map(|it| self.start(it.base) + it.offset).collect();
+        Self { slots, scratch, values: call.values.map(|number| self.value(number)) }
+    }
+
     fn start(&self, base: Base) -> usize {
         match base {
             Base::Buffer(buffer) => buffer * BUFFER_LEN,

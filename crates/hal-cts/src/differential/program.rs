@@ -19,7 +19,6 @@ pub(super) struct Program {
     /// The first contents of the lasting buffers, end to end.
     pub(super) memory: Vec<u8>,
     pub(super) lists: Vec<List>,
-    /// In the order that defines the result.
     pub(super) steps: Vec<Step>,
     /// In the order that the host acts.
     pub(super) schedule: Vec<Event>,
@@ -38,11 +37,16 @@ pub(super) struct Step {
     pub(super) action: Action,
     pub(super) queue: usize,
     pub(super) ordered: bool,
-    /// Earlier steps that it waits for.
-    pub(super) after: Vec<usize>,
-    pub(super) gate: Option<Gate>,
-    /// Whether it is to fail, and so to change nothing.
-    pub(super) fails: bool,
+    /// Nothing else orders it but its queue and the bytes that it touches.
+    pub(super) wait: Option<Wait>,
+}
+
+/// What a step is sent `after`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Wait {
+    /// An earlier step, which may be sent later.
+    Step(usize),
+    Gate(Gate),
 }
 
 /// What the host does, some time later, to a semaphore that a step waits for.
@@ -60,8 +64,11 @@ pub(super) enum Action {
         target: Span,
         bytes: Vec<u8>,
     },
-    /// A host call that does nothing but fail if its step is to.
-    Call,
+    Download(Span),
+    /// A host call that does nothing, or fails.
+    Call {
+        fails: bool,
+    },
     Barrier,
     Alloca(usize),
     Dealloca(usize),

@@ -194,6 +194,7 @@ fn scratch_memory_that_cannot_be_had_fails_the_submission(cx: &Cx) -> Outcome {
     let run =
         |scratch| cx.queue(0).submit(&swap(&cx.device, 4, scratch)?).bind(&table).send()?.wait();
     assert_refused(run(2 << 20), hal_core::ErrorKind::ResourceExhausted, &["scratch"]);
+    buffer.upload(&words)?;
     run(4)?;
     assert_holds(&buffer, &[words[1], words[0]]);
 

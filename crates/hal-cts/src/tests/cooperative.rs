@@ -82,6 +82,7 @@ fn indirect_counts_that_cannot_be_resident_fail(cx: &Cx) -> Outcome {
         cx.queue(0).submit(&rec.finish()?).send()?.wait()
     };
     assert_refused(run(grid + 1), OutOfRange, &["cooperative"]);
+    data.upload(&words)?;
     run(grid)?;
     words.rotate_left(1);
     assert_holds(&data, &words);

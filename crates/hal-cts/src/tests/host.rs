@@ -156,9 +156,10 @@ fn a_file_that_is_short_or_read_only_fails_the_transfer(cx: &Cx) -> Outcome {
     let (path, file) = TempFile::new(&bytes)?;
     let short = queue.read_file(file.clone(), 50, &buffer).send()?;
     assert_refused(short.wait(), OutOfRange, &["64 bytes", "offset 50"]);
+    assert_refused(buffer.download::<u8>(), OutOfRange, &["offset 50", "earlier work"]);
+    queue.read_file(file, 36, &buffer).send()?.wait()?;
     let read_only = Arc::new(File::open(&path.0)?);
     assert_refused(queue.write_file(&buffer, read_only, 0).send()?.wait(), Io, &["64 bytes"]);
-    queue.read_file(file, 36, &buffer).send()?.wait()?;
     assert_holds(&buffer, &bytes[36..]);
     Ok(())
 }

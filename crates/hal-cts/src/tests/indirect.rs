@@ -154,6 +154,7 @@ fn counts_past_the_limit_fail_the_submission(cx: &Cx) -> Outcome {
         assert_refused(point.wait(), OutOfRange, &["ids", &format!("y = {too_many}")]);
     }
     counts.upload(&[2u32, 1, 1])?;
+    output.upload(&before)?;
     built.on(&queue).send()?.wait()?;
     assert_holds(&output, &with_ids([2, 1, 1], &before));
     Ok(())

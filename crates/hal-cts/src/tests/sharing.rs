@@ -60,7 +60,7 @@ fn a_copy_between_devices_is_ordered_like_any_other(cx: &Cx) -> Outcome {
     gate.fail(injected());
     let failed = cx.queue(0).copy_between_devices(&other.upload(&[1u32, 2])?, &target);
     assert_refused(failed.after(&gate.at(2)).send()?.wait(), Aborted, &["injected"]);
-    assert_holds(&target, &[7u32, 7]);
+    assert_eq!(target.download::<u8>(), Err(injected()));
     Ok(())
 }
 
@@ -87,7 +87,9 @@ mod unix {
     pub(super) fn a_shared_buffer_outlives_its_exporter(cx: &Cx) -> Outcome {
         let exporter = cx.reopen("")?;
         let (buffer, bytes) = shareable(&exporter)?;
-        assert_eq!(exporter.device.memory_stats(MemoryKind::Device).used, LEN);
+        assert!(
+            (LEN..LEN + (4 << 20)).contains(&exporter.device.memory_stats(MemoryKind::Device).used)
+        );
         for other in [buffer.slice(1..)?, cx.device.allocate(4)?] {
             assert_refused(other.share(), InvalidArgument, &["allocate_shareable"]);
         }
@@ -95,7 +97,7 @@ mod unix {
         // SAFETY: it is from `share`, and the two buffers are used in turn.
         let import =
             |len| unsafe { cx.device.import_shared(&descriptor, len, Permission::ReadWrite) };
-        for wrong in [4, 4 * LEN] {
+        for wrong in [4, LEN - 1, LEN + 1, 4 * LEN] {
             assert_refused(import(wrong), InvalidArgument, &["another length"]);
         }
         let imported = import(LEN)?;

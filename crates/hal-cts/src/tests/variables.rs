@@ -166,9 +166,7 @@ fn only_the_users_of_a_changed_variable_are_updated(cx: &Cx) -> Outcome {
         built.on(&cx.queue(0)).set(variables[0], value).set(variables[1], 1).send()?.wait()?;
     }
     let stats = built.commands.stats();
-    if cx.device.info().features.variables {
-        assert!(stats.builds <= 1 && stats.repoints == 6 * stats.builds, "{stats:?}");
-    }
+    assert!(stats.builds <= 1 && stats.repoints == 6 * stats.builds, "{stats:?}");
     assert_eq!(stats.host_steps, 0);
     Ok(())
 }

@@ -78,7 +78,7 @@ unsafe impl backend::Device for Device {
         Err(error!(Unsupported, "this backend imports nothing"))
     }
 
-    fn load(&self, _: &[u8]) -> Result<Box<dyn backend::Executable>> {
+    unsafe fn load(&self, _: &[u8], _: backend::LoadMode) -> Result<Box<dyn backend::Executable>> {
         Ok(Box::new(Executable(["mix", "mix_packed", "delay"].map(KernelInfo::new))))
     }
 
@@ -86,7 +86,7 @@ unsafe impl backend::Device for Device {
         Ok(Box::new(()))
     }
 
-    fn stream(&self) -> Result<Box<dyn backend::Stream>> {
+    fn stream(&self, _: &hal_core::QueueOptions) -> Result<Box<dyn backend::Stream>> {
         let (sender, tasks) = mpsc::channel::<Task>();
         thread::spawn(move || tasks.into_iter().for_each(|task| task()));
         Ok(Box::new(Stream { sender, defect: self.defect }))
@@ -114,7 +114,8 @@ struct Kernel;
 
 impl backend::Kernel for Kernel {}
 
-impl backend::Executable for Executable {
+// SAFETY: it has no globals.
+unsafe impl backend::Executable for Executable {
     fn kernels(&self) -> &[KernelInfo] {
         &self.0
     }

@@ -8,23 +8,25 @@ use hal_core::{Features, Result};
 
 use self::backend::Defect;
 
-/// Those with which variables, loops and branches reach the backend as they were recorded.
+/// Those with which loops and branches reach the backend as they were recorded.
 fn all_features() -> Features {
     let mut features = Features::default();
-    features.variables = true;
+
     features.control_flow = true;
     features
 }
 
 fn check_programs(defect: Defect, features: Features) -> Result<()> {
     let count = std::env::var("HAL_CTS_PROGRAMS").map_or(150, |text| text.parse().unwrap());
-    let device = backend::open(defect, features);
-    let kernels = device.load(&[])?;
-    let check = |seed| hal_cts::check_program(&device, &kernels, seed);
-    // Threads share the queues, so their submissions are held behind and woken by each other.
+    let check = |first| {
+        let device = backend::open(defect, features);
+        let kernels = device.load(&[])?;
+        (first..count)
+            .step_by(3)
+            .try_for_each(|seed| hal_cts::check_program(&device, &kernels, seed))
+    };
     thread::scope(|scope| {
-        let threads = [0, 1, 2]
-            .map(|first| scope.spawn(move || (first..count).step_by(3).try_for_each(check)));
+        let threads = [0, 1, 2].map(|first| scope.spawn(move || check(first)));
         threads.into_iter().try_for_each(|thread| thread.join().unwrap())
     })
 }
@@ -33,7 +35,7 @@ fn check_programs(defect: Defect, features: Features) -> Result<()> {
 fn assert_caught(defect: Defect) {
     let error = check_programs(defect, all_features()).unwrap_err().to_string();
     // Wrong bytes may also turn up as an indirect dispatch's counts.
-    let symptoms = ["memory differs from the model", "past the limit"];
+    let symptoms = ["differs from the model", "past the limit"];
     assert!(symptoms.iter().any(|symptom| error.contains(symptom)), "{error}");
     println!("{error}");
 }

@@ -5,15 +5,18 @@
 //! - Its non-coherent loads become ordinary ones. `ld.global.nc` is a promise that nothing writes
 //!   the memory while the kernel runs, which an early launch breaks, and the assembler would be
 //!   within its rights to move such a load above the wait.
+//! - Only a kernel whose every instruction is known to stay behind the wait is rewritten. The assembler
+//!   does move others above it: loads of constants, reads of textures, and reads of the clock.
 //! - No kernel has `griddepcontrol.launch_dependents`, so its successors are placed as it ends. Placed
 //!   sooner, they may crowd onto the multiprocessors that it leaves idle: over eight builds of one
 //!   model, that gained at most 6% and cost up to 25%.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
-use super::kernels;
+use super::{Kernel, kernels};
 use crate::image::ptx;
-use crate::image::tokens::Tokens;
+use crate::image::ptx::Tokens;
 
 /// The first version of PTX with `griddepcontrol`, and the first architecture.
 const VERSION: (u32, u32) = (7, 8);
@@ -25,37 +28,62 @@ const HARMLESS: [&str; 18] = [
     "selp", "setp", "shl", "shr", "sub", "xor",
 ];
 
+/// The instructions that compute from registers alone, or whose access to memory stays in order.
+#[rustfmt::skip]
+const KNOWN: &[&str] = &[
+    "abs", "activemask", "add", "addc", "and", "atom", "bar", "barrier", "bfe", "bfi", "bfind", "bmsk",
+    "bra", "brev", "brx", "clz", "cnot", "copysign", "cos", "cp", "cvt", "cvta", "div", "dp2a", "dp4a",
+    "ex2", "exit", "fence", "fma", "fns", "ld", "ldmatrix", "lg2", "lop3", "mad", "mad24", "madc",
+    "match", "max", "membar", "min", "mma", "mov", "movmatrix", "mul", "mul24", "neg", "not", "or",
+    "popc", "prmt", "rcp", "red", "redux", "rem", "ret", "rsqrt", "sad", "selp", "set", "setp", "shf",
+    "shfl", "shl", "shr", "sin", "slct", "sqrt", "st", "stmatrix", "sub", "subc", "szext", "tanh",
+    "testp", "trap", "vote", "wmma", "xor",
+];
+
+/// The special registers that hold the same value before and after the wait.
+const FIXED: [&str; 7] =
+    ["%ctaid", "%dynamic_smem_size", "%laneid", "%nctaid", "%ntid", "%tid", "%warpid"];
+
 /// Some of the text, and what to put in its place.
 struct Edit {
     range: Range<usize>,
     text: &'static str,
 }
 
-/// `None` if the code launches early by its own means, or has instructions that sm_90 lacks.
-pub(in crate::image) fn rewrite(text: &[u8]) -> Option<Vec<u8>> {
-    let mut edits = replacements(text)?;
-    edits.extend(kernels(text).map(|kernel| {
-        let position = kernel.body.start + harmless_len(&text[kernel.body]);
-        Edit { range: position..position, text: " griddepcontrol.wait;" }
-    }));
+/// The new text and the names of the kernels that now wait. `None` if there are none, or if the code
+/// has instructions that sm_90 lacks.
+pub(in crate::image) fn rewrite(text: &[u8]) -> Option<(Vec<u8>, HashSet<Vec<u8>>)> {
+    let mut edits = header_edits(text)?;
+    let mut names = HashSet::new();
+    for Kernel { name, body, .. } in
+        kernels(text).filter(|it| stays_behind_wait(&text[it.body.clone()]))
+    {
+        names.insert(text[name].to_vec());
+        let wait = body.start + harmless_len(&text[body.clone()]);
+        edits.push(Edit { range: wait..wait, text: " griddepcontrol.wait;" });
+        let mut tokens = Tokens::new(&text[body.clone()]);
+        while let Some(token) = tokens.find(|token| token == b".nc") {
+            let end = body.start + tokens.offset();
+            edits.push(Edit { range: end - token.len()..end, text: "" });
+        }
+    }
     edits.sort_by_key(|edit| (edit.range.start, edit.range.end));
-
     let mut rewritten = Vec::with_capacity(text.len());
     let mut copied = 0;
     for Edit { range, text: replacement } in edits {
-        rewritten.extend(&text[copied..range.start]);
+        rewritten.extend(text.get(copied..range.start)?);
         rewritten.extend(replacement.bytes());
         copied = range.end;
     }
     rewritten.extend(&text[copied..]);
-    Some(rewritten)
+    (!names.is_empty()).then_some((rewritten, names))
 }
 
-/// The edits of single tokens.
-fn replacements(text: &[u8]) -> Option<Vec<Edit>> {
+/// Raises the version and the target to those that have the wait.
+fn header_edits(text: &[u8]) -> Option<Vec<Edit>> {
     let mut edits = Vec::new();
     let mut replace = |tokens: &Tokens<'_>, token: &[u8], text| {
-        edits.push(Edit { range: tokens.position() - token.len()..tokens.position(), text });
+        edits.push(Edit { range: tokens.offset() - token.len()..tokens.offset(), text });
     };
     let mut tokens = Tokens::new(text);
     while let Some(token) = tokens.next() {
@@ -73,20 +101,36 @@ fn replacements(text: &[u8]) -> Option<Vec<Edit>> {
                     replace(&tokens, target, "sm_90");
                 }
             }
-            b".nc" => replace(&tokens, token, ""),
             b"shfl" | b"vote" if !tokens.eat(b".sync") => return None,
-            b"griddepcontrol" | b"ldu" => return None,
             _ => {}
         }
     }
     Some(edits)
 }
 
+fn stays_behind_wait(body: &[u8]) -> bool {
+    // A declaration such as `%r<9>` stands for `%r0` to `%r8`.
+    let family = |name: &'_ [u8]| {
+        name.len() - name.iter().rev().take_while(|it| it.is_ascii_digit()).count()
+    };
+    let mut known: HashSet<&[u8]> = FIXED.iter().map(|name| name.as_bytes()).collect();
+    ptx::statements(body).all(|statement| {
+        let mut names = statement.names.iter().map(|name| &name.text[..family(name.text)]);
+        if statement.opcode == b".reg" {
+            known.extend(&mut names);
+        }
+        let is_known = |opcode: &str| opcode.as_bytes() == statement.opcode;
+        let is_ordered = KNOWN.iter().copied().any(is_known) && !statement.has(".const");
+        (statement.opcode.starts_with(b".") || is_ordered)
+            && names.all(|name| !name.starts_with(b"%") || known.contains(name))
+    })
+}
+
 /// How much of a kernel's `body` may run before its predecessors have ended.
 fn harmless_len(body: &[u8]) -> usize {
     let mut tokens = Tokens::new(body);
     loop {
-        let len = tokens.position();
+        let len = tokens.offset();
         let is_harmless = match tokens.next() {
             Some(b"ld") => tokens.eat(b".param"),
             Some(first) => HARMLESS.iter().any(|harmless| harmless.as_bytes() == first),
@@ -101,24 +145,24 @@ fn harmless_len(body: &[u8]) -> usize {
 #[cfg(test)]
 mod tests {
     fn rewrite(text: &str) -> Option<String> {
-        super::rewrite(text.as_bytes()).map(|text| String::from_utf8(text).unwrap())
+        super::rewrite(text.as_bytes()).map(|(text, _)| String::from_utf8(text).unwrap())
     }
 
     #[test]
     fn loads_become_coherent_and_the_header_allows_the_wait() {
         let before = ".version 7.6 .target sm_80 // .entry a() {
-            .func f() { ld.global.nc.v2.b32 {a, b}, [c]; }";
+            .entry f() { ld.global.nc.v2.b32 {a, b}, [c]; }";
         let after = ".version 7.8 .target sm_90 // .entry a() {
-            .func f() { ld.global.v2.b32 {a, b}, [c]; }";
+            .entry f() { griddepcontrol.wait; ld.global.v2.b32 {a, b}, [c]; }";
         assert_eq!(rewrite(before).unwrap(), after);
     }
 
     #[test]
     fn a_kernel_waits_before_any_access_branch_or_label() {
-        let start =
-            ".entry a(.param .u64 p) { .reg .b32 a; ld.param.b64 b, [p]; mov.b32 {c, d}, e;";
+        let start = ".version 8.7 .target sm_120a .entry a(.param .u64 p) {
+            .reg .b32 %r<2>; ld.param.b64 b, [p]; mov.b32 %r1, %tid.x;";
         for rest in
-            ["ld.b32 a, [b];", "@p bra L;", "L: add.s32 a, a, 1;", "{ call f; }", ".loc 1 2 3", ""]
+            ["ld.b32 a, [b];", "@p bra L;", "L: add.s32 a, a, 1;", "{ ret; }", ".loc 1 2 3", ""]
         {
             let rewritten = rewrite(&format!("{start} {rest} }}")).unwrap();
             assert_eq!(rewritten, format!("{start} griddepcontrol.wait; {rest} }}"));
@@ -126,18 +170,32 @@ mod tests {
     }
 
     #[test]
-    fn a_later_version_and_target_stay() {
-        let header = ".version 8.7 .target sm_120a";
-        assert_eq!(rewrite(header).unwrap(), header);
+    fn only_kernels_of_known_instructions_are_rewritten() {
+        for instruction in [
+            "griddepcontrol.wait",
+            "ldu.global.b32 a, [b]",
+            "ld.const.u32 a, [b]",
+            "cvta.const.u64 a, b",
+            "tex.1d.v4.f32.s32 {a, b, c, d}, [t, {x}]",
+            "tld4.r.2d.v4.f32.f32 {a, b, c, d}, [t, {x, y}]",
+            "mov.u64 a, %globaltimer",
+            "L: @p mov.u64 a, %clock64",
+            "call f",
+            "instruction_to_come a",
+        ] {
+            let other = format!(".entry a() {{ ld.global.nc.b32 a, [b]; {instruction}; }}");
+            let text = format!(".version 8.0 .target sm_90 {other} .entry b() {{ ret; }}");
+            let (rewritten, names) = super::rewrite(text.as_bytes()).unwrap();
+            assert_eq!(names, [b"b".to_vec()].into(), "{instruction}");
+            assert!(String::from_utf8(rewritten).unwrap().contains(&other), "{instruction}");
+        }
     }
 
     #[test]
-    fn code_that_cannot_be_rewritten_is_left() {
-        for instruction in
-            ["griddepcontrol.wait", "shfl.up.b32 a, b, 1, 0", "ldu.global.b32 a, [b]"]
-        {
-            let text = format!(".version 6.0 .target sm_60 .entry a() {{ {instruction}; }}");
-            assert_eq!(rewrite(&text), None, "{instruction}");
-        }
+    fn code_that_sm_90_cannot_run_is_left() {
+        assert_eq!(
+            rewrite(".version 6.0 .target sm_60 .entry a() { shfl.up.b32 a, b, 1, 0; }"),
+            None
+        );
     }
 }

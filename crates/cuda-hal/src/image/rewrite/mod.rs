@@ -7,7 +7,7 @@ pub(super) mod twins;
 
 use std::ops::Range;
 
-use super::tokens::Tokens;
+use super::ptx::Tokens;
 
 /// Where the parts of a kernel are in the text.
 struct Kernel {
@@ -25,7 +25,7 @@ fn kernels(text: &[u8]) -> impl Iterator<Item = Kernel> {
         loop {
             tokens.find(|token| token == b".entry")?;
             let name_len = tokens.next()?.len();
-            let name = tokens.position() - name_len..tokens.position();
+            let name = tokens.offset() - name_len..tokens.offset();
             let mut is_in_pragma = false;
             let end = tokens.find(|&token| match token {
                 b".pragma" => std::mem::replace(&mut is_in_pragma, true),
@@ -35,14 +35,14 @@ fn kernels(text: &[u8]) -> impl Iterator<Item = Kernel> {
             if end != b"{" {
                 continue;
             }
-            let start = tokens.position();
+            let start = tokens.offset();
             let mut depth = 1usize;
             tokens.find(|&token| {
                 depth = depth + usize::from(token == b"{") - usize::from(token == b"}");
                 depth == 0
             })?;
             let header = name.end..start - 1;
-            return Some(Kernel { name, header, body: start..tokens.position() - 1 });
+            return Some(Kernel { name, header, body: start..tokens.offset() - 1 });
         }
     })
 }

@@ -9,7 +9,7 @@
 use std::collections::HashSet;
 
 use super::kernels;
-use crate::image::tokens::Tokens;
+use crate::image::ptx::Tokens;
 
 /// What a twin's name adds to its kernel's.
 pub(in crate::image) const SUFFIX: &str = "$small_grid";

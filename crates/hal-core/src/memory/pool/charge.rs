@@ -11,11 +11,11 @@ pub(crate) struct Charge {
 
 impl Charge {
     /// Gets `len` bytes from `allocate`, with idle memory released if it runs out.
-    pub(crate) fn new(
+    pub(crate) fn new<M: Memory + ?Sized>(
         device: &Device,
         len: usize,
-        allocate: impl Fn() -> Result<Box<dyn Memory>>,
-    ) -> Result<(Box<dyn Memory>, Self)> {
+        allocate: impl Fn() -> Result<Box<M>>,
+    ) -> Result<(Box<M>, Self)> {
         let pool = device.pool(MemoryKind::Device);
         let memory = pool.obtain(len, || pool.order(len, len, &allocate))?;
         let extent = Extent { address: memory.address(), len };

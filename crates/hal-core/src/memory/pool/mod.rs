@@ -79,6 +79,8 @@ pub(crate) struct Block {
     /// How much of it was asked for.
     wanted: usize,
     id: u64,
+    /// Whether no buffer has had it before.
+    pub(super) is_new: bool,
 }
 
 /// Why an alloca has no block.
@@ -252,7 +254,7 @@ impl Pool {
             (Ok(memory), _) => {
                 let mut state = self.state.lock();
                 state.blocks_made += 1;
-                Ok(Block { memory, len, wanted, id: state.blocks_made })
+                Ok(Block { memory, len, wanted, id: state.blocks_made, is_new: true })
             }
             (Err(error), Some(dealloca)) if error.kind() == ErrorKind::ResourceExhausted => {
                 Err(Shortage::Until(dealloca))
@@ -313,7 +315,7 @@ impl State {
         let within = |slack| self.shelf.find(wanted..=wanted.saturating_add(slack), queue);
         let is_full = || self.is_past_bound_with(self.len_for(wanted, queue), wanted);
         let key = within(wanted / 8).or_else(|| is_full().then(|| within(wanted))?)?;
-        let block = Block { wanted, ..self.shelf.take(key) };
+        let block = Block { wanted, is_new: false, ..self.shelf.take(key) };
         self.count_in(block.len, wanted);
         Some(block)
     }

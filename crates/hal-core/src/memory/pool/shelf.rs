@@ -132,7 +132,7 @@ mod tests {
     }
 
     fn block(len: usize, id: u64) -> Block {
-        Block { memory: Box::new(Nowhere), len, wanted: len, id }
+        Block { is_new: true, memory: Box::new(Nowhere), len, wanted: len, id }
     }
 
     #[test]

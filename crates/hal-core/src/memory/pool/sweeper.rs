@@ -36,7 +36,10 @@ impl Pool {
         drop(state);
 
         let ages = !self.is_slow && has_stale;
-        let free = ages.then(|| self.backend.available_memory().ok()).flatten().unwrap_or(u64::MAX);
+        let free = ages
+            .then(|| self.backend.available_memory().ok().flatten())
+            .flatten()
+            .unwrap_or(u64::MAX);
         self.release_while(|state, age| {
             let pooled = state.shelf.bytes;
             let is_due = age >= FORGOTTEN || age >= STALE && pooled as u64 > free / 4;

@@ -1,11 +1,19 @@
-//! Reads the header and the kernel signatures of PTX. The rest is left to the driver's compiler.
+//! Reads PTX: its header, its kernels' signatures, and what their code does with memory. Checking the
+//! code is left to the driver's compiler.
+
+mod pointers;
+mod statements;
+mod tokens;
 
 use std::collections::HashSet;
 
-use hal_core::{Result, ensure, error};
+use hal_core::{ParamUse, Result, ScalarKind, ensure, error};
 
+use self::pointers::{KernelParam, Pointers};
+pub(super) use self::statements::statements;
+pub(super) use self::tokens::Tokens;
+use self::tokens::is_word;
 use super::module::{Contents, Entry, Needs, SharedMemoryUse, is_device_runtime};
-use super::tokens::{Tokens, is_word};
 
 /// The names of the `.extern .shared` arrays, which all stand for dynamic shared memory.
 type Dynamic<'a> = HashSet<&'a [u8]>;
@@ -19,6 +27,8 @@ pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
     let mut tokens = Tokens::new(text);
     let mut contents = Contents::default();
     let mut dynamic = Dynamic::new();
+    let mut pointers = Pointers::default();
+    let mut params = Vec::new();
     while let Some(token) = tokens.next() {
         match token {
             b".version" => contents.ptx_version = Some(tokens.parse("a version", version)?),
@@ -28,18 +38,24 @@ pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
                 ensure!(bits == 64, Incompatible, "it is for {bits}-bit addresses, not 64");
             }
             b".extern" if tokens.eat(b".shared") => dynamic.extend(declared_name(&mut tokens)),
-            b".extern" if tokens.eat(b".func") => {
-                if tokens.eat(b"(") {
-                    tokens.find(|token| token == b")"); // The result comes before the name.
+            b".global" | b".const" => global(token == b".global", &mut tokens, &mut pointers),
+            b".func" => contents.calls_device_runtime |= function(&mut tokens, &mut pointers)?,
+            b".entry" => {
+                if let Some((entry, nodes)) = entry(&mut tokens, &dynamic, &mut pointers)? {
+                    contents.entries.push(entry);
+                    params.push(nodes);
                 }
-                contents.calls_device_runtime |= tokens.next().is_some_and(is_device_runtime);
             }
-            b".entry" => contents.entries.extend(entry(&mut tokens, &dynamic)?),
-            b"{" => block(&mut tokens, &dynamic, &mut Needs::default())?,
+            b"{" => _ = block(&mut tokens, &dynamic, &mut Needs::default())?,
             _ => {}
         }
     }
     ensure!(!contents.architectures.is_empty(), InvalidArgument, "it has no `.target`");
+    pointers.solve();
+    for (entry, nodes) in contents.entries.iter_mut().zip(params) {
+        nodes.iter().zip(&mut entry.param_uses).for_each(|(it, usage)| pointers.use_of(it, usage));
+    }
+    contents.symbols = pointers.symbols();
     Ok(contents)
 }
 
@@ -59,20 +75,74 @@ pub(super) fn for_driver(bytes: &[u8]) -> Vec<u8> {
     text(bytes).iter().map(|&byte| if byte.is_ascii() { byte } else { b'?' }).collect()
 }
 
+/// Reads what follows `.global` or `.const`, which may declare several variables.
+fn global<'a>(is_writable: bool, tokens: &mut Tokens<'a>, pointers: &mut Pointers<'a>) {
+    let (mut names, mut depth) = (Vec::new(), 0usize);
+    for token in tokens {
+        match token {
+            b"{" | b"(" => depth += 1,
+            b"}" | b")" => depth = depth.saturating_sub(1),
+            b"," | b";" if depth == 0 => {
+                if let Some((name, initializer)) = names.split_first() {
+                    pointers.add_global(*name, is_writable, initializer);
+                }
+                names.clear();
+                if token == b";" {
+                    return;
+                }
+            }
+            _ if is_name(token) && (depth == 0 || !names.is_empty()) => names.push(token),
+            _ => {}
+        }
+    }
+}
+
+/// Reads what follows `.func`, and returns whether it declares a function of the device runtime.
+fn function<'a>(tokens: &mut Tokens<'a>, pointers: &mut Pointers<'a>) -> Result<bool> {
+    let (mut results, mut name, mut params) = (Vec::new(), None, Vec::new());
+    let mut is_in_list = false;
+    let body = loop {
+        match tokens.next().ok_or_else(|| tokens.unexpected("a function's body", None))? {
+            b";" => break None,
+            b"{" => break Some(block(tokens, &Dynamic::new(), &mut Needs::default())?),
+            b".pragma" => _ = tokens.find(|token| token == b";"),
+            bracket @ (b"(" | b")") => is_in_list = bracket == b"(",
+            token if !is_name(token) => {}
+            token if !is_in_list => _ = name.get_or_insert(token),
+            token if name.is_none() => results.push(token),
+            token => params.push(token),
+        }
+    };
+    name.inspect(|name| pointers.add_function(name, &results, &params, body));
+    Ok(body.is_none() && name.is_some_and(is_device_runtime))
+}
+
+fn is_name(token: &[u8]) -> bool {
+    is_word(token[0]) && !token[0].is_ascii_digit()
+}
+
 /// Reads what follows `.entry`. A declaration with no body gives `None`.
-fn entry(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>) -> Result<Option<Entry>> {
-    let symbol = tokens.parse("a kernel name", identifier)?;
-    let mut param_sizes = Vec::new();
+fn entry<'a>(
+    tokens: &mut Tokens<'a>,
+    dynamic: &Dynamic<'_>,
+    pointers: &mut Pointers<'a>,
+) -> Result<Option<(Entry, Vec<KernelParam>)>> {
+    let name = identifier(tokens, "a kernel name")?;
+    let mut params = Vec::new();
     if tokens.eat(b"(") && !tokens.eat(b")") {
-        param_sizes.push(param_size(tokens)?);
+        params.push(param(tokens)?);
         while tokens.eat(b",") {
-            param_sizes.push(param_size(tokens)?);
+            params.push(param(tokens)?);
         }
         tokens.expect(")")?;
     }
-
-    let param_sizes = param_sizes.into_iter().collect();
-    let mut entry = Entry { symbol, param_sizes, ..Entry::default() };
+    let mut entry = Entry {
+        symbol: String::from_utf8_lossy(name).into(),
+        param_sizes: params.iter().map(|param| param.size).collect(),
+        param_uses: vec![ParamUse::default(); params.len()],
+        ..Entry::default()
+    };
+    entry.param_uses.iter_mut().zip(&params).for_each(|(usage, param)| usage.kind = param.kind);
     loop {
         match tokens.next() {
             Some(b".reqntid") => entry.required_threads = Some(dimensions(tokens)?),
@@ -81,18 +151,29 @@ fn entry(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>) -> Result<Option<Entry>
             Some(b".blocksareclusters") => entry.needs.grid_in_clusters = true,
             Some(b".pragma") => _ = tokens.find(|token| token == b";"),
             Some(b";") => return Ok(None),
-            Some(b"{") => return block(tokens, dynamic, &mut entry.needs).map(|()| Some(entry)),
+            Some(b"{") => {
+                let body = block(tokens, dynamic, &mut entry.needs)?;
+                let names: Vec<_> = params.iter().map(|param| param.name).collect();
+                return Ok(Some((entry, pointers.add_kernel(name, &names, body))));
+            }
             Some(_) => {}
             None => return Err(tokens.unexpected("a kernel's body", None)),
         }
     }
 }
 
-/// Reads `.param .align 8 .b8 name[24]` or the like. An opaque type, as of a texture, has no size.
-fn param_size(tokens: &mut Tokens<'_>) -> Result<Option<u32>> {
+/// A kernel's parameter.
+struct Param<'a> {
+    name: &'a [u8],
+    /// An opaque type, as of a texture, has none.
+    size: Option<u32>,
+    kind: Option<ScalarKind>,
+}
+
+/// Reads `.param .align 8 .b8 name[24]` or the like.
+fn param<'a>(tokens: &mut Tokens<'a>) -> Result<Param<'a>> {
     tokens.expect(".param")?;
-    let mut element = None;
-    let mut count = 1u32;
+    let (mut element, mut kind, mut count) = (None, None, 1u32);
     while let Some(directive) = tokens.next_if(|token| token.starts_with(b".")) {
         match directive {
             b".align" => _ = tokens.parse("an alignment", integer)?,
@@ -105,13 +186,19 @@ fn param_size(tokens: &mut Tokens<'_>) -> Result<Option<u32>> {
             b".v4" => count = 4,
             _ => {}
         }
+        match directive {
+            b".f32" | b".f64" => kind = Some(ScalarKind::Float),
+            [b'.', b'u' | b's', b'0'..=b'9', ..] => kind = Some(ScalarKind::Integer),
+            _ => {}
+        }
     }
-    tokens.parse("a parameter name", identifier)?;
+    let name = identifier(tokens, "a parameter name")?;
     while tokens.eat(b"[") {
         count = count.saturating_mul(tokens.parse("an array length", integer)?);
         tokens.expect("]")?;
     }
-    Ok(element.map(|size| count.saturating_mul(size)))
+    let size = element.map(|size| count.saturating_mul(size));
+    Ok(Param { name, size, kind: kind.filter(|_| count == 1) })
 }
 
 /// Reads one to three numbers.
@@ -131,8 +218,14 @@ fn declared_name<'a>(tokens: &mut Tokens<'a>) -> Option<&'a [u8]> {
     tokens.find(|token| !matches!(token[0], b'.' | b'0'..=b'9'))
 }
 
-/// Reads to the brace that closes the one just read, and notes what the code needs of its launch.
-fn block(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>, needs: &mut Needs) -> Result<()> {
+/// Reads to the brace that closes the one just read, notes what the code needs of its launch, and
+/// returns the code.
+fn block<'a>(
+    tokens: &mut Tokens<'a>,
+    dynamic: &Dynamic<'_>,
+    needs: &mut Needs,
+) -> Result<&'a [u8]> {
+    let start = tokens.offset();
     let mut depth = 1usize;
     // Whether every thread comes this far, and whether only some run the present instruction.
     let mut is_reached = true;
@@ -157,7 +250,7 @@ fn block(tokens: &mut Tokens<'_>, dynamic: &Dynamic<'_>, needs: &mut Needs) -> R
             _ => {}
         }
     }
-    Ok(())
+    Ok(tokens.text_since(start))
 }
 
 pub(super) fn version(token: &str) -> Option<(u32, u32)> {
@@ -170,8 +263,9 @@ fn architecture(token: &str) -> Option<String> {
     Some(format!("compute_{number}"))
 }
 
-fn identifier(token: &str) -> Option<String> {
-    token.bytes().all(is_word).then(|| token.to_owned())
+fn identifier<'a>(tokens: &mut Tokens<'a>, what: &str) -> Result<&'a [u8]> {
+    let token = tokens.next();
+    token.filter(|it| it.iter().copied().all(is_word)).ok_or_else(|| tokens.unexpected(what, token))
 }
 
 /// PTX writes integers as C does.

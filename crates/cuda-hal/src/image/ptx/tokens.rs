@@ -2,43 +2,51 @@
 
 use hal_core::{Error, Result, error};
 
-pub(super) fn is_word(byte: u8) -> bool {
+pub(in crate::image) fn is_word(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'$' | b'%')
 }
 
 /// Words, directives, numbers, strings and punctuation, without comments or white space.
 #[derive(Clone)]
-pub(super) struct Tokens<'a> {
+pub(in crate::image) struct Tokens<'a> {
     text: &'a [u8],
     position: usize,
 }
 
 impl<'a> Tokens<'a> {
-    pub(super) fn new(text: &'a [u8]) -> Self {
+    pub(in crate::image) fn new(text: &'a [u8]) -> Self {
         Self { text, position: 0 }
     }
 
     /// Where the last token ended.
-    pub(super) fn position(&self) -> usize {
+    pub(in crate::image) fn offset(&self) -> usize {
         self.position
     }
 
-    pub(super) fn next_if(&mut self, accept: impl FnOnce(&[u8]) -> bool) -> Option<&'a [u8]> {
+    /// The text from `start` to the end of the last token.
+    pub(in crate::image) fn text_since(&self, start: usize) -> &'a [u8] {
+        &self.text[start..self.position]
+    }
+
+    pub(in crate::image) fn next_if(
+        &mut self,
+        accept: impl FnOnce(&[u8]) -> bool,
+    ) -> Option<&'a [u8]> {
         let mut ahead = self.clone();
         let token = ahead.next().filter(|token| accept(token))?;
         *self = ahead;
         Some(token)
     }
 
-    pub(super) fn eat(&mut self, wanted: &[u8]) -> bool {
+    pub(in crate::image) fn eat(&mut self, wanted: &[u8]) -> bool {
         self.next_if(|token| token == wanted).is_some()
     }
 
-    pub(super) fn expect(&mut self, wanted: &str) -> Result<()> {
+    pub(in crate::image) fn expect(&mut self, wanted: &str) -> Result<()> {
         self.parse(&format!("`{wanted}`"), |token| (token == wanted).then_some(()))
     }
 
-    pub(super) fn parse<T>(
+    pub(in crate::image) fn parse<T>(
         &mut self,
         what: &str,
         parse: impl FnOnce(&str) -> Option<T>,
@@ -48,7 +56,7 @@ impl<'a> Tokens<'a> {
         value.ok_or_else(|| self.unexpected(what, token))
     }
 
-    pub(super) fn unexpected(&self, what: &str, found: Option<&[u8]>) -> Error {
+    pub(in crate::image) fn unexpected(&self, what: &str, found: Option<&[u8]>) -> Error {
         let line = self.text[..self.position].split(|&byte| byte == b'\n').count();
         let found = match found {
             Some(token) => format!("`{}`", token[..token.len().min(80)].escape_ascii()),
