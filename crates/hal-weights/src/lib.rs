@@ -16,15 +16,21 @@
 //! ```
 //!
 //! - [`Weights`] lists the [`Tensor`]s of a `.safetensors` file, a sharded checkpoint, a GGUF file
-//!   or an `.irpa` archive. Opening reads only their indexes, and checks them against the files.
-//! - A [`Load`] takes some tensors, or parts of them, into new or given buffers, with [`Progress`].
+//!   or an `.irpa` archive. Opening reads only headers and [metadata](Weights::metadata).
+//! - A [`Load`] copies some tensors, or parts of them, into new or given buffers, with [`Progress`].
 //!
 //! Bytes arrive as the file has them: nothing is converted or dequantized.
 
 mod checkpoint;
 mod data_type;
+mod file;
 mod format;
+mod json;
+mod limits;
 mod load;
+mod mapping;
+mod metadata;
+mod ranges;
 mod source;
 mod tensor;
 mod weights;
@@ -32,5 +38,6 @@ mod weights;
 pub use data_type::DataType;
 pub use format::Format;
 pub use load::{Load, Progress};
+pub use metadata::Value;
 pub use tensor::Tensor;
 pub use weights::Weights;

@@ -1,19 +1,20 @@
 //! Moving tensors onto a device.
 
 use std::fmt;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use hal_core::{Buffer, ErrorKind, Queue, Result, Submission, Timepoint, ensure};
+use hal_core::{Buffer, ErrorKind, Queue, Result, Submission, Timepoint, ensure, error};
 
 use crate::Tensor;
+use crate::limits::shorten;
+use crate::ranges::Ranges;
 use crate::tensor::Contents;
 
-/// A smaller tensor is copied, since a process may have only so many mappings.
+/// A smaller tensor is copied, which is as fast and always aligned.
 const MIN_MAPPED_SIZE: u64 = 64 << 10;
-/// What a mapping keeps of an offset's alignment, on any system.
+/// A mapping starts at a multiple of this on every system.
 const PAGE_SIZE: usize = 4096;
 const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -47,6 +48,8 @@ pub struct Load {
     alignment: usize,
     /// What is to be copied, and where to.
     transfers: Vec<Transfer>,
+    /// The addresses of the targets that the caller gave, each with its index in `transfers`.
+    targets: Ranges<usize>,
     progress: Progress,
 }
 
@@ -56,10 +59,11 @@ struct Transfer {
 }
 
 impl Load {
-    /// Starts a load that will take its turn on `queue`.
+    /// Starts a load that will run on `queue`.
     pub fn new(queue: &Queue) -> Self {
         let progress = Progress(Arc::default());
-        Self { queue: queue.clone(), alignment: 1, transfers: Vec::new(), progress }
+        let (transfers, targets) = Default::default();
+        Self { queue: queue.clone(), alignment: 1, transfers, targets, progress }
     }
 
     /// Copies, rather than [maps](crate::Weights::map), a tensor whose place in its file is not a
@@ -75,35 +79,57 @@ impl Load {
     ///
     /// # Errors
     ///
-    /// The device has no room for it, or its file was truncated since it was opened.
+    /// The device has no room for it, or its file has changed since it was opened.
     pub fn add(&mut self, tensor: &Tensor) -> Result<Buffer> {
-        if let Some(buffer) = self.map(tensor).map_err(|cause| tensor.blame(cause))? {
+        tensor.source.check_unchanged().map_err(|cause| tensor.locate(cause))?;
+        if let Some(buffer) = self.map(tensor).map_err(|cause| tensor.locate(cause))? {
             self.progress.0.total.fetch_add(tensor.size(), Relaxed);
             self.progress.0.done.fetch_add(tensor.size(), Relaxed);
             return Ok(buffer);
         }
         let buffer = self.queue.device().allocate(tensor.size() as usize);
-        let buffer = buffer.map_err(|cause| tensor.blame(cause))?;
-        self.add_into(tensor, &buffer).map(|()| buffer)
+        let buffer = buffer.map_err(|cause| tensor.locate(cause))?;
+        self.push(tensor, &buffer);
+        Ok(buffer)
     }
 
-    /// Adds `tensor`, to overwrite all of `target`. Targets should not overlap.
+    /// Adds `tensor`, to overwrite all of `target`.
     ///
     /// # Errors
     ///
-    /// `target` is of another size or device, or the file was truncated since it was opened.
+    /// `target` is of another size or device, or overlaps the target of a different tensor; or the
+    /// file has changed since it was opened.
     pub fn add_into(&mut self, tensor: &Tensor, target: &Buffer) -> Result<()> {
         let check = || {
             let ours = self.queue.device();
             let theirs = target.device();
             ensure!(ours == theirs, InvalidArgument, "its target is on {theirs:?}, not {ours:?}");
             tensor.check_size(target.len())?;
-            tensor.check_present()
+            tensor.source.check_unchanged()
         };
-        check().map_err(|cause| tensor.blame(cause))?;
+        check().map_err(|cause| tensor.locate(cause))?;
+        // A buffer has no address while its alloca is pending.
+        if let Ok(start) = target.address()
+            && let Err(index) =
+                self.targets.insert(start..start + tensor.size(), self.transfers.len())
+        {
+            let other = &self.transfers[index];
+            // Tied weights go into their one buffer once.
+            if other.tensor.has_same_bytes(tensor) && other.target.address() == Ok(start) {
+                return Ok(());
+            }
+            let other = shorten(other.tensor.name());
+            return Err(
+                tensor.locate(error!(InvalidArgument, "its target overlaps that of {other:?}"))
+            );
+        }
+        self.push(tensor, target);
+        Ok(())
+    }
+
+    fn push(&mut self, tensor: &Tensor, target: &Buffer) {
         self.progress.0.total.fetch_add(tensor.size(), Relaxed);
         self.transfers.push(Transfer { tensor: tensor.clone(), target: target.clone() });
-        Ok(())
     }
 
     /// Loads the tensors after the queue's earlier work, and waits for them.
@@ -112,7 +138,8 @@ impl Load {
     ///
     /// # Errors
     ///
-    /// A target is mapped or deallocated, and nothing was written; or a file cannot be read.
+    /// A target is mapped or deallocated, and nothing was written; or a file has changed or cannot
+    /// be read.
     pub fn run(self, report: impl FnMut(u64, u64)) -> Result<()> {
         let progress = self.progress();
         progress.watch(&self.submit().send()?, report)
@@ -139,7 +166,7 @@ impl Load {
         self.progress.clone()
     }
 
-    /// The tensor where it lies in its file, if the device can use it there.
+    /// A buffer over the mapped bytes of `tensor`, if the device can use them in place.
     fn map(&self, tensor: &Tensor) -> Result<Option<Buffer>> {
         let device = self.queue.device();
         let Contents::At(offset) = tensor.contents else { return Ok(None) };
@@ -149,14 +176,13 @@ impl Load {
         if !(is_worthwhile && is_aligned(element) && is_aligned(self.alignment)) {
             return Ok(None);
         }
-        tensor.check_present()?;
-        let mapping = tensor.source.map(offset, tensor.size() as usize).transpose()?;
-        let Some(mut mapping) = mapping else { return Ok(None) };
-        let bytes = NonNull::from(&mut mapping[..]);
-        let address = bytes.cast::<u8>().expose_provenance().get() as u64;
-        // SAFETY: the device's addresses are the host's. The mapping is private and writable, and
-        // the buffer is its only user.
-        unsafe { device.import_device(address, bytes.len(), mapping) }.map(Some)
+        let Some(mapping) = tensor.source.map(offset..offset + tensor.size())? else {
+            return Ok(None);
+        };
+        let address = mapping.as_mut_ptr().expose_provenance() as u64 + offset;
+        // SAFETY: the device's addresses are the host's. The mapping is private and writable, it
+        // covers the whole file, and no other buffer is given these bytes of it.
+        unsafe { device.import_device(address, tensor.size() as usize, mapping) }.map(Some)
     }
 }
 

@@ -1,52 +1,54 @@
 //! Where weights are read from: a file, or its contents in memory.
 
-use std::fs::{self, File};
-use std::io;
-use std::path::{Path, PathBuf};
+use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
+use std::{fs, io};
 
-use hal_core::{Error, Result, ensure};
-use memmap2::{MmapMut, MmapOptions};
+use hal_core::{Result, ensure};
+use memmap2::MmapRaw;
 
-/// Whether a file's bytes may be used where they are.
+use crate::file::File;
+use crate::mapping::Mappings;
+
+/// Whether a file may be mapped into memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Access {
     Read,
-    /// Whoever opens the file promises that it stays as it is while it is mapped.
+    /// Whoever opens the file promises that it does not change while it is mapped.
     Map,
 }
 
 /// Bytes that any number of threads can read at once, from any offset.
 pub(crate) enum Source {
-    File { file: File, path: PathBuf, access: Access },
+    /// It has mappings only with [`Access::Map`].
+    File(Box<File>, Option<Mappings>),
     Memory(Box<dyn AsRef<[u8]> + Send + Sync>),
 }
 
 impl Source {
     pub(crate) fn open(path: &Path, access: Access) -> Result<Arc<Self>> {
-        // Before it is opened, which would wait for ever on a pipe.
-        ensure!(fs::metadata(path)?.is_file(), InvalidArgument, "not a regular file");
-        Ok(Arc::new(Self::File { file: File::open(path)?, path: path.to_owned(), access }))
+        let mappings = (access == Access::Map).then(Mappings::default);
+        Ok(Arc::new(Self::File(Box::new(File::open(path)?), mappings)))
     }
 
-    pub(crate) fn path(&self) -> Option<&Path> {
+    pub(crate) fn file(&self) -> Option<&File> {
         match self {
-            Self::File { path, .. } => Some(path),
+            Self::File(file, _) => Some(file),
             Self::Memory(_) => None,
         }
     }
 
-    /// Its length as of now.
-    pub(crate) fn len(&self) -> Result<u64> {
-        Ok(match self {
-            Self::File { file, .. } => file.metadata()?.len(),
+    pub(crate) fn len(&self) -> u64 {
+        match self {
+            Self::File(file, _) => file.len(),
             Self::Memory(bytes) => (**bytes).as_ref().len() as u64,
-        })
+        }
     }
 
     /// Fails unless it holds `size` bytes at `offset`.
     pub(crate) fn check_holds(&self, offset: u64, size: u64) -> Result<()> {
-        let len = self.len()?;
+        let len = self.len();
         ensure!(
             offset.checked_add(size).is_some_and(|end| end <= len),
             OutOfRange,
@@ -55,10 +57,13 @@ impl Source {
         Ok(())
     }
 
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
+        self.file().map_or(Ok(()), |file| file.read(|_| Ok(())))
+    }
+
     pub(crate) fn read_into(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        let mut reader = Reader { source: self, offset };
-        io::Read::read_exact(&mut reader, bytes)
-            .or_else(|cause| self.check_holds(offset, bytes.len() as u64).and(Err(cause.into())))
+        self.check_holds(offset, bytes.len() as u64)?;
+        self.read_from(offset, |reader| Ok(reader.read_exact(bytes)?))
     }
 
     pub(crate) fn read(&self, offset: u64, size: u64) -> Result<Vec<u8>> {
@@ -67,41 +72,38 @@ impl Source {
         self.read_into(offset, &mut bytes).map(|()| bytes)
     }
 
-    /// Reads in order from the start.
-    pub(crate) fn reader(&self) -> impl io::Read {
-        Reader { source: self, offset: 0 }
+    /// Calls `read` with a reader that starts at `offset`, which is within the source.
+    pub(crate) fn read_from<T>(
+        &self,
+        offset: u64,
+        read: impl FnOnce(&mut dyn io::Read) -> Result<T>,
+    ) -> Result<T> {
+        match self {
+            Self::File(file, _) => file.read(|file| read(&mut Reader { file, offset })),
+            Self::Memory(bytes) => read(&mut &(**bytes).as_ref()[offset as usize..]),
+        }
     }
 
-    /// A private view of some of the file, if it may be mapped. Writes never reach the file.
-    pub(crate) fn map(&self, offset: u64, len: usize) -> Option<Result<MmapMut>> {
-        let Self::File { file, access: Access::Map, .. } = self else { return None };
-        // SAFETY: `Access::Map` is the opener's promise that the file stays as it is.
-        let mapping =
-            unsafe { MmapOptions::new().offset(offset).len(len).no_reserve_swap().map_copy(file) };
-        Some(mapping.map_err(|cause| Error::from(cause).context("cannot map it")))
+    /// A mapping of the whole file in which `bytes` are the caller's alone, if it may be mapped.
+    pub(crate) fn map(&self, bytes: Range<u64>) -> Result<Option<Arc<MmapRaw>>> {
+        let Self::File(file, Some(mappings)) = self else { return Ok(None) };
+        // SAFETY: it has mappings only if its opener promised that the file does not change.
+        file.read(|file| unsafe { mappings.reserve(file, bytes) })
     }
 }
 
+/// Reads a file without using its cursor, which threads share.
 struct Reader<'a> {
-    source: &'a Source,
+    file: &'a fs::File,
     offset: u64,
 }
 
 impl io::Read for Reader<'_> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        let count = match self.source {
-            #[cfg(unix)]
-            Source::File { file, .. } => {
-                std::os::unix::fs::FileExt::read_at(file, bytes, self.offset)?
-            }
-            #[cfg(windows)]
-            Source::File { file, .. } => {
-                std::os::windows::fs::FileExt::seek_read(file, bytes, self.offset)?
-            }
-            Source::Memory(all) => {
-                (**all).as_ref().get(self.offset as usize..).unwrap_or_default().read(bytes)?
-            }
-        };
+        #[cfg(unix)]
+        let count = std::os::unix::fs::FileExt::read_at(self.file, bytes, self.offset)?;
+        #[cfg(windows)]
+        let count = std::os::windows::fs::FileExt::seek_read(self.file, bytes, self.offset)?;
         self.offset += count as u64;
         Ok(count)
     }

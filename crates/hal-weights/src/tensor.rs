@@ -8,14 +8,16 @@ use std::sync::Arc;
 use hal_core::{Error, Result, ensure, error};
 
 use crate::DataType;
+use crate::limits::shorten;
 use crate::source::Source;
 
-/// A named array in a file: what it is, and where its bytes are. It keeps the file open.
+/// A named array in a file: what it is, and where its bytes are.
 ///
 /// It prints as its name, type and shape: `bias: F32 [384]`.
 #[derive(Clone)]
 pub struct Tensor {
-    name: Arc<str>,
+    pub(crate) name: Arc<str>,
+    tied_to: Option<Arc<str>>,
     layout: Option<Layout>,
     size: u64,
     pub(crate) source: Arc<Source>,
@@ -25,10 +27,16 @@ pub struct Tensor {
 #[derive(Clone)]
 pub(crate) struct Layout {
     pub(crate) data_type: DataType,
-    pub(crate) shape: Vec<usize>,
+    pub(crate) shape: Arc<[usize]>,
 }
 
-#[derive(Clone)]
+impl Layout {
+    pub(crate) fn new(data_type: DataType, shape: Vec<usize>) -> Self {
+        Self { data_type, shape: shape.into() }
+    }
+}
+
+#[derive(Clone, PartialEq)]
 pub(crate) enum Contents {
     /// In the source, from this offset.
     At(u64),
@@ -45,8 +53,22 @@ impl Tensor {
         size: u64,
         contents: Contents,
     ) -> Result<Self> {
-        let tensor = Self { name: name.into(), layout, size, source: source.clone(), contents };
-        tensor.check_present().map(|()| tensor)
+        if let Contents::At(offset) = contents {
+            source.check_holds(offset, size)?;
+        }
+        Ok(Self {
+            name: name.into(),
+            tied_to: None,
+            layout,
+            size,
+            source: source.clone(),
+            contents,
+        })
+    }
+
+    /// The same tensor under another `name`.
+    pub(crate) fn tie(&self, name: &str) -> Self {
+        Self { name: name.into(), tied_to: Some(self.name.clone()), ..self.clone() }
     }
 
     /// Its name in the file.
@@ -54,7 +76,12 @@ impl Tensor {
         &self.name
     }
 
-    /// How its elements are stored. Only an `.irpa` file may not say, and a [part](Self::part).
+    /// If it is a tied weight, the name under which the file stores its bytes.
+    pub fn tied_to(&self) -> Option<&str> {
+        self.tied_to.as_deref()
+    }
+
+    /// The type of its elements. A [part](Self::part) has none, and an `.irpa` entry may have none.
     pub fn data_type(&self) -> Option<DataType> {
         self.layout.as_ref().map(|layout| layout.data_type)
     }
@@ -71,7 +98,7 @@ impl Tensor {
 
     /// The file that holds it, unless it came [from memory](crate::Weights::from_bytes).
     pub fn path(&self) -> Option<&Path> {
-        self.source.path()
+        self.source.file().map(|file| &*file.path)
     }
 
     /// The pattern that fills it, if the file stores that instead of its contents.
@@ -91,31 +118,32 @@ impl Tensor {
         let Range { start, end } = bytes;
         let size = self.size;
         if start > end || end > size {
-            return Err(self.blame(error!(OutOfRange, "bytes {bytes:?} are not within its {size}")));
+            return Err(
+                self.locate(error!(OutOfRange, "bytes {bytes:?} are not within its {size}"))
+            );
         }
         let contents = match &self.contents {
             Contents::At(offset) => Contents::At(offset + start),
             Contents::Splat(pattern) => Contents::Splat(rotated(pattern, start)),
         };
-        let source = self.source.clone();
-        Ok(Self { name: self.name.clone(), layout: None, size: end - start, source, contents })
+        Ok(Self { layout: None, size: end - start, contents, ..self.clone() })
     }
 
     /// Copies its bytes to the host.
     ///
     /// # Errors
     ///
-    /// `InvalidArgument`, if `bytes` is not of its size; or the file cannot be read.
+    /// `InvalidArgument`, if `bytes` is not of its size; or the file has changed or cannot be read.
     pub fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
-        self.check_size(bytes.len()).map_err(|cause| self.blame(cause))?;
+        self.check_size(bytes.len()).map_err(|cause| self.locate(cause))?;
         self.read_at(0, bytes)
     }
 
-    /// Fills `bytes`, which lie within it from `start` on.
+    /// Fills `bytes` from its byte `start` on. The caller checks the range.
     pub(crate) fn read_at(&self, start: u64, bytes: &mut [u8]) -> Result<()> {
         match &self.contents {
             Contents::At(offset) => {
-                self.source.read_into(offset + start, bytes).map_err(|cause| self.blame(cause))
+                self.source.read_into(offset + start, bytes).map_err(|cause| self.locate(cause))
             }
             Contents::Splat(pattern) => {
                 let run = rotated(pattern, start).repeat(256);
@@ -127,12 +155,10 @@ impl Tensor {
         }
     }
 
-    /// Fails if the file is too short for it.
-    pub(crate) fn check_present(&self) -> Result<()> {
-        match self.contents {
-            Contents::At(offset) => self.source.check_holds(offset, self.size),
-            Contents::Splat(_) => Ok(()),
-        }
+    /// Whether the two are the same bytes of the same file.
+    pub(crate) fn has_same_bytes(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.source, &other.source)
+            && (self.size, &self.contents) == (other.size, &other.contents)
     }
 
     pub(crate) fn check_size(&self, target_len: usize) -> Result<()> {
@@ -146,8 +172,8 @@ impl Tensor {
     }
 
     /// Names the file and the tensor in `error`.
-    pub(crate) fn blame(&self, error: Error) -> Error {
-        let error = name_tensor(&self.name)(error);
+    pub(crate) fn locate(&self, error: Error) -> Error {
+        let error = in_tensor(&self.name)(error);
         match self.path() {
             Some(path) => error.context(path.display()),
             None => error,
@@ -156,8 +182,8 @@ impl Tensor {
 }
 
 /// Names a tensor in an error.
-pub(crate) fn name_tensor(name: &str) -> impl FnOnce(Error) -> Error {
-    move |error| error.context(format_args!("tensor {name:?}"))
+pub(crate) fn in_tensor(name: &str) -> impl FnOnce(Error) -> Error {
+    move |error| error.context(format_args!("tensor {:?}", shorten(name)))
 }
 
 /// A repeating `pattern` as it is seen from byte `start`.

@@ -1,10 +1,14 @@
 //! Checkpoints of several files, by their index or their folder.
 
+mod common;
+
 use std::fs;
 use std::path::Path;
 
+use common::{assert_refused, gguf, names, safetensors};
 use hal_core::Result;
 use hal_weights::{Format, Weights};
+use serde_json::json;
 use tempfile::TempDir;
 
 const INDEX: &str = "model.safetensors.index.json";
@@ -22,26 +26,9 @@ fn folder(files: &[&str]) -> Result<TempDir> {
     Ok(folder)
 }
 
-fn names(path: impl AsRef<Path>) -> Result<Vec<String>> {
-    Ok(Weights::open(path)?.tensors().iter().map(|tensor| tensor.name().to_owned()).collect())
-}
-
 /// A GGUF file with no tensors, which says that it is one of `count` parts. `index` is from 0.
 fn gguf_part(index: u16, count: u16) -> Vec<u8> {
-    let mut file = [&b"GGUF\x03\0\0\0"[..], &0u64.to_le_bytes(), &2u64.to_le_bytes()].concat();
-    for (key, value) in [("split.no", index), ("split.count", count)] {
-        let (len, u16_type) = (key.len() as u64, 2u32);
-        let fields =
-            [&len.to_le_bytes(), key.as_bytes(), &u16_type.to_le_bytes(), &value.to_le_bytes()];
-        file.extend(fields.concat());
-    }
-    file
-}
-
-#[track_caller]
-fn assert_refused(path: impl AsRef<Path>, parts: &[&str]) {
-    let error = Weights::open(path).unwrap_err().to_string();
-    assert!(parts.iter().all(|part| error.contains(part)), "{error}");
+    gguf(&[], &[("split.no", index), ("split.count", count)])
 }
 
 #[test]
@@ -90,13 +77,69 @@ fn an_index_that_disagrees_with_its_shards_is_refused() -> Result<()> {
 }
 
 #[test]
-fn what_is_ambiguous_is_refused() -> Result<()> {
-    assert_refused(folder(&[])?, &["has no .safetensors"]);
+fn a_tensor_in_two_shards_is_refused() -> Result<()> {
     let folder = folder(&[FIRST])?;
     fs::copy(folder.path().join(FIRST), folder.path().join(SECOND))?;
     assert_refused(&folder, &[FIRST, SECOND, "also in"]);
-    fs::write(folder.path().join("other.gguf"), "")?;
-    assert_refused(&folder, &["several checkpoints", "other.gguf"]);
+    Ok(())
+}
+
+#[test]
+fn an_index_may_be_saved_in_any_unicode_encoding() -> Result<()> {
+    let folder = folder(&[INDEX, FIRST, SECOND])?;
+    let index = folder.path().join(INDEX);
+    let text = format!("\u{feff}{}", fs::read_to_string(&index)?);
+    for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        let bytes: Vec<_> = text.encode_utf16().flat_map(to_bytes).collect();
+        fs::write(&index, &bytes)?;
+        assert_eq!(names(&folder)?, ALL);
+        fs::write(&index, &bytes[2..])?;
+        assert_refused(&folder, &[INDEX, "not UTF-8"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn tied_names_in_an_index_or_a_shard_find_their_tensor_in_any_shard() -> Result<()> {
+    let folder = folder(&[FIRST, SECOND])?;
+    let third = safetensors(&["own"], json!({"in_shard": "bias", "listed": "scale"}));
+    fs::write(folder.path().join("third.safetensors"), third)?;
+    let weight_map =
+        json!({"bias": FIRST, "table": SECOND, "own": "third.safetensors", "listed": FIRST});
+    let metadata = json!({"in_index": "table", "total_size": 33});
+    fs::write(
+        folder.path().join(INDEX),
+        json!({"metadata": metadata, "weight_map": weight_map}).to_string(),
+    )?;
+    let weights = Weights::open(&folder)?;
+    for (name, stored) in [("in_shard", "bias"), ("listed", "scale"), ("in_index", "table")] {
+        assert_eq!(weights.tensor(name)?.tied_to(), Some(stored));
+        assert_eq!(weights.tensor(name)?.shape(), weights.tensor(stored)?.shape());
+    }
+    assert_eq!(weights.metadata()["total_size"].as_u64(), Some(33));
+    assert_eq!(weights.metadata()["format"].as_str(), Some("pt"));
+    Ok(())
+}
+
+#[test]
+fn any_part_of_a_split_gguf_gives_the_model_and_parts_of_two_uploads_are_refused() -> Result<()> {
+    let folder = TempDir::new()?;
+    let path = |number: u16| folder.path().join(format!("m-0000{number}-of-00003.gguf"));
+    let write = |number: u16, total, names: &[&str]| {
+        let keys = [("split.no", number - 1), ("split.count", 3), ("split.tensors.count", total)];
+        fs::write(path(number), gguf(names, &keys))
+    };
+    write(1, 2, &[])?;
+    write(2, 2, &["a"])?;
+    write(3, 2, &["b"])?;
+    for path in [folder.path().to_owned(), path(1), path(2), path(3)] {
+        assert_eq!(names(&path)?, ["a", "b"]);
+        assert_eq!(Weights::open(path)?.metadata()["split.no"].as_u64(), Some(0));
+    }
+    write(3, 3, &["b"])?;
+    assert_refused(path(1), &["m-00003", "has 3 tensors, but the parts hold 2"]);
+    write(3, 2, &["b", "c"])?;
+    assert_refused(&folder, &["m-00001", "has 2 tensors, but the parts hold 3"]);
     Ok(())
 }
 
@@ -134,7 +177,7 @@ fn a_renamed_part_of_a_gguf_does_not_pass_for_the_model() -> Result<()> {
 fn a_gguf_that_was_merged_from_parts_may_have_any_name() -> Result<()> {
     let folder = TempDir::new()?;
     for count in [0, 1] {
-        fs::write(folder.path().join("merged.gguf"), gguf_part(0, count))?;
+        fs::write(folder.path().join("m-00001-of-00002.gguf"), gguf_part(0, count))?;
         assert_eq!(Weights::open(&folder)?.format(), Format::Gguf);
     }
     Ok(())

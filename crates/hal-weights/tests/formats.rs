@@ -1,7 +1,7 @@
 //! Single files, as their own libraries write them (`fixtures/write.py`), and damaged.
 
 use hal_core::{ErrorKind, Result};
-use hal_weights::{DataType, Format, Tensor, Weights};
+use hal_weights::{DataType, Format, Tensor, Value, Weights};
 
 const SAFETENSORS: &[u8] = include_bytes!("fixtures/sharded/model-00001-of-00002.safetensors");
 const GGUF: &[u8] = include_bytes!("fixtures/model.gguf");
@@ -37,6 +37,44 @@ fn each_format_gives_names_types_shapes_and_bytes() -> Result<()> {
         assert_eq!(bias.data_type(), Some(DataType::F32));
         assert_eq!(contents(bias)?, [0.5f32, -1.5, 3.0].map(f32::to_le_bytes).concat());
     }
+    Ok(())
+}
+
+#[test]
+fn metadata_has_the_values_that_were_written() -> Result<()> {
+    let weights = Weights::from_bytes(GGUF)?;
+    let text = |text: &str| Value::String(text.into());
+    for (key, value) in [
+        ("general.architecture", text("gpt-oss")),
+        ("tokenizer.ggml.tokens", Value::Array(vec![text("a"), Value::Bytes(vec![0xff])])),
+        (
+            "tokenizer.ggml.scores",
+            Value::Array(vec![Value::F32(0.5), Value::F32(f32::NEG_INFINITY)]),
+        ),
+        ("tokenizer.ggml.precompiled_charsmap", Value::Bytes(vec![1, 2])),
+        ("bool", Value::Bool(true)),
+        ("float64", Value::F64(0.1)),
+    ] {
+        assert_eq!(weights.metadata()[key], value);
+    }
+    for bits in [8, 16, 32, 64] {
+        let get = |name| &weights.metadata()[&format!("{name}{bits}")];
+        assert_eq!(get("uint").as_u64(), Some(u64::MAX >> (64 - bits)));
+        assert_eq!((get("int").as_i64(), get("int").as_u64()), (Some(-1 << (bits - 1)), None));
+    }
+    assert_eq!(Weights::from_bytes(SAFETENSORS)?.metadata()["format"], text("pt"));
+    assert!(safetensors(r#" {"__metadata__": null}"#, 0)?.metadata().is_empty());
+    Ok(())
+}
+
+#[test]
+fn only_a_dropped_name_that_points_to_a_tensor_is_tied() -> Result<()> {
+    let entry = |at| format!(r#"{{"dtype":"U8","shape":[1],"data_offsets":[{at},{}]}}"#, at + 1);
+    let metadata = r#"{"head":"pt","format":"pt","own":"pt","author":"me","chain":"head"}"#;
+    let header = format!(r#"{{"__metadata__":{metadata},"pt":{},"own":{}}}"#, entry(0), entry(1));
+    let weights = safetensors(&header, 2)?;
+    let tied: Vec<_> = weights.tensors().iter().map(|it| (it.name(), it.tied_to())).collect();
+    assert_eq!(tied, [("head", Some("pt")), ("own", None), ("pt", None)]);
     Ok(())
 }
 
@@ -89,7 +127,13 @@ fn what_is_not_weights_is_told_apart() {
     for (file, cause) in [
         (&b""[..], "empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (b"<!DOCTYPE html>", "neither"),
+        (b"<!DOCTYPE html>", "web page"),
+        (b"PK\x03\x04...archive/data.pklFB", "PyTorch"),
+        (b"\x80\x02\x8a\x0a", "safetensors.torch.save_file"),
+        (b"PK\x03\x04...arr_0.npy", "numpy.load"),
+        (b"PK\x03\x04...model/config.json", "unpack"),
+        (b"\x89HDF\r\n", "Keras"),
+        (b"tjgg\x03\0\0\0", "convert_llama_ggml_to_gguf"),
         (b"GGUF\0\0\0\x03", "big-endian"),
         (b"GGUF\x01\0\0\0", "version 1"),
     ] {
@@ -116,7 +160,7 @@ fn a_truncated_file_is_refused_unless_it_lost_only_padding() -> Result<()> {
 #[test]
 fn a_mutated_file_is_refused_or_can_be_read() -> Result<()> {
     for file in [SAFETENSORS, GGUF, IRPA] {
-        for index in 0..file.len().min(700) {
+        for index in 0..file.len().min(1100) {
             for byte in [0, 1, b'9', 0xff] {
                 let mut mutated = file.to_vec();
                 mutated[index] = byte;

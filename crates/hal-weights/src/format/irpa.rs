@@ -6,9 +6,11 @@ use std::sync::Arc;
 use hal_core::{Result, ensure, error};
 use serde::Deserialize;
 
-use super::MAX_NAME_SIZE;
+use super::{Format, Listing};
+use crate::limits::{Budget, MAX_FIELD_SIZE};
+use crate::metadata::Metadata;
 use crate::source::Source;
-use crate::tensor::{Contents, Layout, name_tensor};
+use crate::tensor::{Contents, Layout, in_tensor};
 use crate::{DataType, Tensor};
 
 const HEADER_SIZE: u64 = 88;
@@ -17,31 +19,31 @@ const ENTRY_ALIGNMENT: u64 = 16;
 const MIN_ENTRY_SIZE: u64 = 60;
 /// The size of a splat's fields, which are the most that an entry has.
 const MAX_ENTRY_SIZE: u64 = MIN_ENTRY_SIZE + 25;
-/// Longer metadata is not a tensor's type and shape.
-const MAX_METADATA_SIZE: u64 = 4096;
 
 const SKIP: u32 = 0;
 const SPLAT: u32 = 1;
 const DATA: u32 = 2;
 const EXTERNAL: u32 = 3;
 
-pub(super) fn list(source: &Arc<Source>) -> Result<Vec<Tensor>> {
+pub(super) fn list(source: &Arc<Source>, budget: &mut Budget) -> Result<Listing> {
     let mut tensors = Vec::new();
-    // Shared by all headers, so that many which point at one table cannot multiply the work.
-    let mut entries_left = source.len()? / MIN_ENTRY_SIZE;
     let mut next = Some(0);
     while let Some(start) = next {
         let header = Header::read(source, start)?;
-        entries_left = entries_left.checked_sub(header.entry_count).ok_or_else(|| {
-            error!(OutOfRange, "the archive is too small for {} entries", header.entry_count)
-        })?;
+        // The header counts as an entry, so that a long chain of empty ones ends too.
+        let paid = budget.spend_entries(header.entry_count.saturating_add(1));
+        paid.map_err(|it| it.context(format_args!("it claims {} entries", header.entry_count)))?;
         let mut position = 0;
         for index in 0..header.entry_count {
             let entry = header.read_entry(source, position);
             let entry = entry.map_err(|error| error.context(format_args!("entry {index}")))?;
             position += entry.size.next_multiple_of(ENTRY_ALIGNMENT);
             if entry.kind != SKIP {
-                tensors.push(header.tensor(source, &entry).map_err(name_tensor(&entry.name))?);
+                budget.spend_bytes(
+                    entry.name.len() as u64 + entry.metadata.size.min(MAX_FIELD_SIZE),
+                )?;
+                let tensor = header.tensor(source, &entry, budget);
+                tensors.push(tensor.map_err(in_tensor(&entry.name))?);
             }
         }
         // Last, since a tensor that is cut short makes a better error.
@@ -50,7 +52,7 @@ pub(super) fn list(source: &Arc<Source>) -> Result<Vec<Tensor>> {
         }
         next = header.next;
     }
-    Ok(tensors)
+    Ok(Listing { format: Format::Irpa, tensors, metadata: Metadata::new() })
 }
 
 /// Some bytes of the file.
@@ -129,7 +131,7 @@ impl Header {
         Ok(Entry { size, kind, name, metadata, body: fields.0.to_vec() })
     }
 
-    fn tensor(&self, source: &Arc<Source>, entry: &Entry) -> Result<Tensor> {
+    fn tensor(&self, source: &Arc<Source>, entry: &Entry, budget: &mut Budget) -> Result<Tensor> {
         let mut fields = Fields(&entry.body);
         let size;
         let contents = match entry.kind {
@@ -149,32 +151,36 @@ impl Header {
                 size = data.size;
                 Contents::At(data.offset)
             }
-            EXTERNAL => return Err(error!(Unsupported, "its data is in another file")),
+            EXTERNAL => {
+                let advice = "open the file that holds it instead";
+                return Err(error!(Unsupported, "its data is in another file: {advice}"));
+            }
             kind => return Err(error!(Unsupported, "unknown entry type {kind}")),
         };
         let layout = read_layout(source, entry.metadata)
             .filter(|layout| layout.data_type.size(&layout.shape) == Ok(size));
+        budget.spend_shape(layout.as_ref().map_or(0, |layout| layout.shape.len()))?;
         Tensor::new(source, &entry.name, layout, size, contents)
     }
 }
 
 fn read_name(source: &Source, Span { offset, size }: Span) -> Result<String> {
-    ensure!(size <= MAX_NAME_SIZE, OutOfRange, "its name is over {MAX_NAME_SIZE} bytes long");
+    ensure!(size <= MAX_FIELD_SIZE, OutOfRange, "its name is over {MAX_FIELD_SIZE} bytes long");
     String::from_utf8(source.read(offset, size)?)
         .map_err(|_| error!(InvalidArgument, "its name is not UTF-8"))
 }
 
-/// The type and shape that IREE's Python packages note. To the format, metadata is any bytes.
+/// The type and shape that IREE's Python packages store in an entry's free-form metadata.
 fn read_layout(source: &Source, Span { offset, size }: Span) -> Option<Layout> {
     #[derive(Deserialize)]
     struct Note {
         dtype: String,
         shape: Vec<usize>,
     }
-    let metadata = (size <= MAX_METADATA_SIZE).then(|| source.read(offset, size).ok())??;
+    let metadata = (size <= MAX_FIELD_SIZE).then(|| source.read(offset, size).ok())??;
     let note = metadata.strip_prefix(b"TENSORv0:").or(metadata.strip_prefix(b"PYTORCH:"))?;
     let Note { dtype, shape } = serde_json::from_slice(note).ok()?;
-    Some(Layout { data_type: DataType::from_numpy_name(&dtype)?, shape })
+    Some(Layout::new(DataType::from_numpy_name(&dtype)?, shape))
 }
 
 /// The fields of a record that are yet to be read.

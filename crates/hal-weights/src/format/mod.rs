@@ -1,19 +1,20 @@
-//! Reading the index of one file. Each format's module gives tensors that lie within the file.
+//! Reading the header of one file. Each format's module gives tensors that lie within the file.
 
+pub(crate) mod foreign;
 mod gguf;
 mod irpa;
 mod safetensors;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use hal_core::{Result, error};
+use hal_core::Result;
 
 use crate::Tensor;
+use crate::limits::Budget;
+use crate::metadata::Metadata;
 use crate::source::Source;
-
-/// Far above any real tensor's, so that a damaged file cannot ask for a huge allocation.
-const MAX_NAME_SIZE: u64 = 4096;
 
 /// A kind of file that holds weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,8 +34,10 @@ impl Format {
         match start {
             [b'I', b'R', b'P', b'A', ..] => Some(Self::Irpa),
             [b'G', b'G', b'U', b'F', ..] => Some(Self::Gguf),
-            // The zeros are the top of the index's size, which text cannot imitate.
-            [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Some(Self::Safetensors),
+            // The zeros are the top of the header's size, which text cannot imitate.
+            [_, _, _, _, 0, 0, 0, 0, b'{' | b' ' | b'\t' | b'\r' | b'\n', ..] => {
+                Some(Self::Safetensors)
+            }
             _ => None,
         }
     }
@@ -50,34 +53,38 @@ impl fmt::Display for Format {
     }
 }
 
-/// What one file holds.
+/// What a file holds, or all the files of a checkpoint.
 pub(crate) struct Listing {
     pub(crate) format: Format,
     pub(crate) tensors: Vec<Tensor>,
-    /// Its place in a checkpoint of several files, if it says so itself. Only GGUF does.
-    pub(crate) part: Option<Part>,
+    pub(crate) metadata: Metadata,
 }
 
-/// One of `count` files, numbered from 1.
-#[derive(Clone, Copy)]
-pub(crate) struct Part {
-    pub(crate) number: u32,
-    pub(crate) count: u32,
-}
-
-pub(crate) fn list(source: &Arc<Source>) -> Result<Listing> {
-    let start = source.read(0, source.len()?.min(32))?;
-    let format = Format::detect(&start).ok_or_else(|| match &start[..] {
-        [] => error!(InvalidArgument, "the file is empty"),
-        start if start.starts_with(b"version https://git-lfs") => {
-            error!(InvalidArgument, "it is a Git LFS pointer, not weights: run `git lfs pull`")
+impl Listing {
+    /// The other names of tensors that are stored once.
+    ///
+    /// safetensors' `save_model` and huggingface_hub drop all but one of a group of tied tensors, and
+    /// write `dropped name: stored name` into the metadata.
+    pub(crate) fn tied_tensors(&self) -> Vec<Tensor> {
+        if self.format != Format::Safetensors {
+            return Vec::new();
         }
-        _ => error!(InvalidArgument, "neither an .irpa nor a .safetensors nor a GGUF file"),
-    })?;
-    let whole = |tensors| Listing { format, tensors, part: None };
-    match format {
-        Format::Safetensors => safetensors::list(source).map(whole),
-        Format::Gguf => gguf::list(source),
-        Format::Irpa => irpa::list(source).map(whole),
+        let stored: HashMap<_, _> = self.tensors.iter().map(|it| (it.name(), it)).collect();
+        let is_dropped = |name: &str| name != "format" && !stored.contains_key(name);
+        let dropped = self.metadata.iter().filter(|(name, _)| is_dropped(name));
+        dropped.filter_map(|(name, value)| Some(stored.get(value.as_str()?)?.tie(name))).collect()
+    }
+}
+
+pub(crate) fn list(source: &Arc<Source>, budget: &mut Budget) -> Result<Listing> {
+    let start = source.read(0, source.len().min(foreign::START_SIZE))?;
+    match Format::detect(&start) {
+        Some(Format::Safetensors) => safetensors::list(source, budget),
+        Some(Format::Gguf) => gguf::list(source, budget),
+        Some(Format::Irpa) => irpa::list(source, budget),
+        None => {
+            let extension = source.file().and_then(|file| file.path.extension()?.to_str());
+            Err(foreign::explain(&start, extension.unwrap_or_default()))
+        }
     }
 }

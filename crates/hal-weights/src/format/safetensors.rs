@@ -1,63 +1,83 @@
-//! Hugging Face's `.safetensors`: the size of a JSON index, the index, then the tensors end to end.
+//! Hugging Face's `.safetensors`: the size of a JSON header, the header, then the tensors' data.
 //!
-//! The `safetensors` crate reads each entry. Its check of a whole file needs all of it in memory,
-//! and does not say which tensor is wrong, so that is done here.
+//! The `safetensors` crate parses each entry. Its check of a whole file needs all of it in memory,
+//! and does not say which tensor is wrong, so that check is done here.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hal_core::{ErrorKind, Result, ensure, error};
 use safetensors::tensor::TensorInfo;
-use serde_json::value::RawValue;
 
+use super::{Format, Listing};
+use crate::limits::{Budget, MAX_FIELD_SIZE, MAX_JSON_SIZE};
+use crate::metadata::{self, Metadata};
 use crate::source::Source;
-use crate::tensor::{Contents, Layout, name_tensor};
-use crate::{DataType, Tensor};
+use crate::tensor::{Contents, Layout, in_tensor};
+use crate::{DataType, Tensor, json};
 
-const INDEX_START: u64 = size_of::<u64>() as u64;
-/// The format's own limit.
-const MAX_INDEX_SIZE: u64 = 100_000_000;
+const HEADER_START: u64 = size_of::<u64>() as u64;
 
-pub(super) fn list(source: &Arc<Source>) -> Result<Vec<Tensor>> {
-    read(source).map_err(|error| match error.kind() {
+pub(super) fn list(source: &Arc<Source>, budget: &mut Budget) -> Result<Listing> {
+    read(source, budget).map_err(|error| match error.kind() {
         ErrorKind::OutOfRange => error.with_kind(ErrorKind::InvalidArgument),
         _ => error,
     })
 }
 
-fn read(source: &Arc<Source>) -> Result<Vec<Tensor>> {
-    let mut index_size = [0; INDEX_START as usize];
-    source.read_into(0, &mut index_size)?;
-    let index_size = u64::from_le_bytes(index_size);
-    ensure!(index_size <= MAX_INDEX_SIZE, OutOfRange, "its index is over {MAX_INDEX_SIZE} bytes");
-    let index = source.read(INDEX_START, index_size).map_err(|it| it.context("its index"))?;
+fn read(source: &Arc<Source>, budget: &mut Budget) -> Result<Listing> {
+    let mut size = [0; HEADER_START as usize];
+    source.read_into(0, &mut size)?;
+    let size = u64::from_le_bytes(size);
+    ensure!(size <= MAX_JSON_SIZE, OutOfRange, "its header is over {MAX_JSON_SIZE} bytes");
+    let header = source.read(HEADER_START, size).map_err(|it| it.context("its header"))?;
+    let (entries, metadata) = parse_header(header, budget)?;
 
-    let data_start = INDEX_START + index_size;
+    let data_start = HEADER_START + size;
     let mut end = data_start;
-    let mut tensors = Vec::new();
-    for (name, entry) in entries(&index)? {
-        let tensor = tensor(source, &name, entry, data_start, end).map_err(name_tensor(&name))?;
+    let mut tensors = Vec::with_capacity(entries.len());
+    for (name, entry) in entries {
+        let tensor = tensor(source, &name, entry, data_start, end).map_err(in_tensor(&name))?;
         end += tensor.size();
         tensors.push(tensor);
     }
-    let extra = source.len()?.saturating_sub(end);
+    let extra = source.len().saturating_sub(end);
     ensure!(extra == 0, InvalidArgument, "{extra} bytes at its end belong to no tensor");
-    Ok(tensors)
+    Ok(Listing { format: Format::Safetensors, tensors, metadata })
 }
 
-/// The index's entries, in the order of their data.
-fn entries(index: &[u8]) -> Result<Vec<(String, TensorInfo)>> {
-    let mut index: BTreeMap<String, &RawValue> = serde_json::from_slice(index)
-        .map_err(|cause| error!(InvalidArgument, "its index is damaged: {cause}"))?;
-    index.remove("__metadata__");
-    let mut entries = Vec::new();
-    for (name, entry) in index {
-        let entry: TensorInfo = serde_json::from_str(entry.get())
-            .map_err(|cause| name_tensor(&name)(error!(InvalidArgument, "{cause} of its entry")))?;
-        entries.push((name, entry));
-    }
+/// The tensors' entries, in the order of their data, and the metadata.
+fn parse_header(
+    header: Vec<u8>,
+    budget: &mut Budget,
+) -> Result<(Vec<(String, TensorInfo)>, Metadata)> {
+    let header = String::from_utf8(header)
+        .map_err(|_| error!(InvalidArgument, "its header is not UTF-8"))?;
+    let mut entries = BTreeMap::new();
+    let mut metadata = Metadata::new();
+    json::for_each_entry(&header, budget, |name, text, budget| {
+        if name == "__metadata__" {
+            metadata = metadata::from_json(text, budget)?;
+        } else {
+            let entry = parse_entry(text, budget).map_err(in_tensor(&name))?;
+            entries.insert(name, entry);
+        }
+        Ok(())
+    })?;
+    let mut entries = Vec::from_iter(entries);
     entries.sort_by_key(|(_, entry)| entry.data_offsets);
-    Ok(entries)
+    Ok((entries, metadata))
+}
+
+fn parse_entry(text: &str, budget: &mut Budget) -> Result<TensorInfo> {
+    let size = text.len() as u64;
+    ensure!(
+        size <= MAX_FIELD_SIZE,
+        OutOfRange,
+        "its entry has {size} bytes, over {MAX_FIELD_SIZE}"
+    );
+    let entry: TensorInfo = json::parse(text)?;
+    budget.spend_shape(entry.shape.len()).map(|()| entry)
 }
 
 /// The tensor of `entry`, which must be at `offset` of the file.
@@ -83,5 +103,5 @@ fn tensor(
         InvalidArgument,
         "it starts at {start}, but the tensors before it end at {expected}"
     );
-    Tensor::new(source, name, Some(Layout { data_type, shape }), size, Contents::At(offset))
+    Tensor::new(source, name, Some(Layout::new(data_type, shape)), size, Contents::At(offset))
 }

@@ -26,6 +26,10 @@ pub(crate) fn run(open: Option<impl Fn() -> Result<Device> + Copy + Send + 'stat
         a_load_takes_its_place_in_order,
         a_wrong_target_is_refused_before_anything_is_written,
         a_file_cut_after_opening_is_an_error,
+        a_file_rewritten_after_opening_is_an_error,
+        a_file_that_is_renamed_or_removed_still_loads,
+        overlapping_targets_are_refused,
+        tied_weights_share_a_buffer_and_reload_into_it,
         only_the_host_maps_and_writes_stay_private,
     ];
     let trials = tests.map(|(name, test)| {
@@ -164,9 +168,80 @@ fn a_file_cut_after_opening_is_an_error(device: &Device) -> Result<()> {
     File::options().write(true).open(&sample.path)?.set_len(5 << 20)?;
     for error in [load.run(|_, _| {}).unwrap_err(), weights.load(device).unwrap_err()] {
         assert_eq!(error.kind(), ErrorKind::OutOfRange);
-        assert!(error.to_string().contains(r#"tensor "t1": the file is truncated"#), "{error}");
+        assert!(error.to_string().contains("the file is truncated"), "{error}");
     }
     assert_eq!(device.upload(&[7u8])?.download::<u8>()?, [7]);
+    Ok(())
+}
+
+fn a_file_rewritten_after_opening_is_an_error(device: &Device) -> Result<()> {
+    for keeps_its_time in [false, cfg!(unix)] {
+        let sample = Sample::new(&[8, 8])?;
+        let weights = Weights::open(&sample.path)?;
+        let mut load = Load::new(&device.queue(0));
+        load.add(weights.tensor("t1")?)?;
+
+        let time = fs::metadata(&sample.path)?.modified()?;
+        let mut contents = fs::read(&sample.path)?;
+        *contents.last_mut().unwrap() ^= 1;
+        fs::write(&sample.path, contents)?;
+        if keeps_its_time {
+            File::options().write(true).open(&sample.path)?.set_modified(time)?;
+        }
+        let read = weights.tensor("t0")?.read_into(&mut [0; 8]);
+        for outcome in [load.run(|_, _| {}), weights.load(device).map(drop), read] {
+            let error = outcome.unwrap_err().to_string();
+            assert!(error.contains("w.safetensors") && error.contains("has changed"), "{error}");
+        }
+    }
+    Ok(())
+}
+
+fn a_file_that_is_renamed_or_removed_still_loads(device: &Device) -> Result<()> {
+    let sample = Sample::new(&[8])?;
+    let weights = Weights::open(&sample.path)?;
+    let renamed = sample.path.with_extension("old");
+    fs::rename(&sample.path, &renamed)?;
+    fs::write(&sample.path, "its successor")?;
+    assert_eq!(weights.load(device)?["t0"].download::<u8>()?, sample.tensors[0]);
+    fs::remove_file(renamed)?;
+    assert_eq!(weights.load(device)?["t0"].download::<u8>()?, sample.tensors[0]);
+    Ok(())
+}
+
+fn overlapping_targets_are_refused(device: &Device) -> Result<()> {
+    let sample = Sample::new(&[8, 8])?;
+    let weights = Weights::open(&sample.path)?;
+    let arena = poisoned(device, 24)?;
+    let mut load = Load::new(&device.queue(0));
+    load.add_into(weights.tensor("t0")?, &arena.slice(8..16)?)?;
+    for (name, start) in [("t1", 1), ("t1", 8), ("t1", 15), ("t0", 9)] {
+        let error = load.add_into(weights.tensor(name)?, &arena.slice(start..start + 8)?);
+        assert!(error.unwrap_err().to_string().contains(r#"overlaps that of "t0""#));
+    }
+    load.add_into(weights.tensor("t1")?, &arena.slice(..8)?)?;
+    load.add_into(weights.tensor("t1")?, &arena.slice(16..)?)?;
+    load.run(|_, _| {})?;
+    assert_eq!(arena.download::<u8>()?, [1, 0, 1].map(|it| &sample.tensors[it][..]).concat());
+    Ok(())
+}
+
+fn tied_weights_share_a_buffer_and_reload_into_it(device: &Device) -> Result<()> {
+    let entry = json!({"dtype": "U8", "shape": [2], "data_offsets": [0, 2]});
+    let header = json!({"__metadata__": {"head": "table"}, "table": entry}).to_string();
+    let open = |data: &[u8]| {
+        Weights::from_bytes([&header.len().to_le_bytes(), header.as_bytes(), data].concat())
+    };
+    let buffers = open(&[1, 2])?.load(device)?;
+    assert_eq!(buffers["head"].download::<u8>()?, [1, 2]);
+    assert_eq!(buffers["head"].address()?, buffers["table"].address()?);
+
+    let mut load = Load::new(&device.queue(0));
+    for tensor in open(&[3, 4])?.tensors() {
+        load.add_into(tensor, &buffers[tensor.name()])?;
+    }
+    load.run(|_, _| {})?;
+    assert_eq!(buffers["head"].download::<u8>()?, [3, 4]);
     Ok(())
 }
 
