@@ -54,7 +54,7 @@ pub use host::Stopper;
 pub use loader::Loader;
 pub use model::Model;
 pub use module::{EmbeddedExecutable, Module};
-pub use parameters::{ParameterInfo, Parameters};
+pub use parameters::Parameters;
 pub use tensor::Tensor;
 pub use value::{Outputs, OutputsFuture, Value};
 pub use vm::ValueType;

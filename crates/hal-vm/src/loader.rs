@@ -7,7 +7,6 @@ use std::time::Duration;
 use hal_core::{Channel, Device, Queue, Result, ensure};
 
 use crate::host::{Options, Runtime};
-use crate::vm::{Entry, Stack};
 use crate::{Model, Module, Parameters, Value};
 
 /// The options for loading a [`Module`], from [`Module::loader`].
@@ -21,7 +20,6 @@ use crate::{Model, Module, Parameters, Value};
 /// let loader = module.loader(&device).early_launch().max_in_flight(4);
 /// // SAFETY: we compiled this module, and trust its kernels.
 /// let model = unsafe { loader.timeout(Duration::from_secs(60)).load()? };
-/// assert!(model.warnings().is_empty());
 /// # Ok(()) }
 /// ```
 #[must_use = "nothing happens until `load` is called"]
@@ -47,6 +45,13 @@ impl<'a> Loader<'a> {
     /// Supplies the weights that the module keeps outside itself.
     pub fn parameters(mut self, parameters: &Parameters) -> Self {
         self.options.parameters = parameters.clone();
+        self
+    }
+
+    /// Turns the errors for a parameter that is too long, or that a kernel reads as another type,
+    /// into [warnings](Model::warnings). Use it if the module reinterprets a weight on purpose.
+    pub fn allow_mismatched_parameters(mut self) -> Self {
+        self.options.allow_mismatched_parameters = true;
         self
     }
 
@@ -83,7 +88,7 @@ impl<'a> Loader<'a> {
     ///
     /// It runs on the caller's thread, and must return values of the types that were imported. Its
     /// tensors may still be being computed: reading one waits for that, and passing one on does
-    /// not. Its error fails the call, and leaves whatever the program has stored by then.
+    /// not. Its error [fails the call](Model::call).
     ///
     /// ```
     /// use hal_vm::{Module, Tensor, Value};
@@ -130,7 +135,7 @@ impl<'a> Loader<'a> {
         self
     }
 
-    /// Has a call first wait until fewer than `calls` of the model's earlier ones are unfinished.
+    /// Makes a call first wait until fewer than `calls` of the model's earlier ones are unfinished.
     ///
     /// That bounds the memory which a caller that never waits can hold. Each fork counts its own.
     pub fn max_in_flight(mut self, calls: usize) -> Self {
@@ -138,7 +143,7 @@ impl<'a> Loader<'a> {
         self
     }
 
-    /// Has [`load`](Self::load) call `report` as each weight arrives on the device, with the bytes
+    /// Makes [`load`](Self::load) call `report` as each weight arrives on the device, with the bytes
     /// so far and their total. Weights that another model has there already do not count.
     pub fn progress(self, report: impl FnMut(u64, u64) + 'a) -> Self {
         Self { progress: Box::new(report), ..self }
@@ -148,18 +153,20 @@ impl<'a> Loader<'a> {
     ///
     /// # Errors
     ///
-    /// - `Incompatible` if the module is for other devices, or more of them, or a later runtime.
+    /// - `Incompatible` if the module is for other devices, or more of them, or a later version of
+    ///   the runtime or of a linked module.
     /// - `Unsupported` if nothing provides one of its imports.
     /// - `NotFound` or `OutOfRange` if a parameter is missing or too short.
+    /// - `InvalidArgument` if a parameter is too long, or a kernel reads it as another type.
     /// - `DeadlineExceeded` past the [`timeout`](Self::timeout).
     ///
     /// # Safety
     ///
-    /// A module is a program with the run of the device and, on a CPU, of this process. Its
+    /// A module's kernels can access all memory of the device and, on a CPU, of this process. Its
     /// bytecode is verified, but its kernels cannot be.
     ///
     /// - The kernels of this module, and of those linked to it, are sound as they are dispatched.
-    /// - They are so with all the inputs and parameters that this model and its forks are given.
+    /// - They are sound for all the inputs and parameters that this model and its forks are given.
     ///   They do not check indices, such as a token's id.
     pub unsafe fn load(self) -> Result<Model> {
         let Self { module, libraries: mut modules, device, options, mut progress } = self;
@@ -168,21 +175,8 @@ impl<'a> Loader<'a> {
         ensure!(options.max_in_flight != Some(0), InvalidArgument, "no call may be in flight");
         modules.push(module.clone());
         // SAFETY: the caller vouches for the modules' kernels.
-        let (mut runtime, mut instances) = unsafe { Runtime::link(&modules, options) }?;
-
-        runtime.schedule.watch.start();
-        for (instance, module) in modules.iter().enumerate() {
-            let exports = &module.program().exports;
-            let Some(init) = exports.iter().find(|export| export.name == "__init") else {
-                continue;
-            };
-            ensure!(init.inputs.is_empty(), InvalidArgument, "the module's `__init` takes inputs");
-            let entry = Entry { instance, function: init.function };
-            let ran = Stack::default().run(&mut instances, entry, &mut runtime);
-            ran.map_err(|cause| runtime.wrong_device(&module.targets()).unwrap_or(cause))?;
-        }
-        runtime.finish_loading(&mut progress)?;
-        Ok(Model::new(module.clone(), instances, runtime))
+        let (runtime, instances) = unsafe { Runtime::link(&modules, options) }?;
+        Model::initialize(&modules, instances, runtime, &mut progress)
     }
 }
 

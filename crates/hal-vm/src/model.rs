@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hal_core::{ErrorKind, Queue, Result, ensure};
+use hal_core::backend::report_drop_error;
+use hal_core::{Error, ErrorKind, Queue, Result, ensure, error};
 
 use crate::host::{Fence, Runtime};
 use crate::vm::{Entry, Instance, Slot, Stack};
@@ -30,15 +31,70 @@ use crate::{Function, Module, Outputs, Stopper, Value, value};
 /// ```
 pub struct Model {
     module: Module,
-    /// Those of the modules that were linked, and last its own.
+    /// The linked modules, and then its own.
     instances: Vec<Instance>,
     stack: Stack,
     runtime: Runtime,
+    /// The error that the last call returned, if any.
+    last_failure: Option<Error>,
+    /// How many of `instances` have run `__init`. The last fork that holds this runs their `__deinit`.
+    initialized: Option<Arc<usize>>,
 }
 
 impl Model {
-    pub(crate) fn new(module: Module, instances: Vec<Instance>, runtime: Runtime) -> Self {
-        Self { module, instances, stack: Stack::default(), runtime }
+    /// Runs each module's `__init`, and waits for the weights. The last module is the model's own.
+    pub(crate) fn initialize(
+        modules: &[Module],
+        instances: Vec<Instance>,
+        runtime: Runtime,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<Self> {
+        let mut model = Self::new(&modules[modules.len() - 1], instances, runtime, None);
+        model.runtime.schedule.watch.start();
+        for (instance, module) in modules.iter().enumerate() {
+            let ran = model.run_hook(instance, "__init");
+            ran.map_err(|cause| model.runtime.wrong_device(&module.targets()).unwrap_or(cause))?;
+            model.initialized = Some(Arc::new(instance + 1));
+        }
+        model.runtime.finish_loading(progress)?;
+        model.commit_state();
+        Ok(model)
+    }
+
+    fn new(
+        module: &Module,
+        instances: Vec<Instance>,
+        runtime: Runtime,
+        initialized: Option<Arc<usize>>,
+    ) -> Self {
+        let (module, stack) = (module.clone(), Stack::default());
+        Self { module, instances, stack, runtime, last_failure: None, initialized }
+    }
+
+    /// Runs a module's `__init` or `__deinit`, if it has one.
+    fn run_hook(&mut self, instance: usize, name: &str) -> Result<()> {
+        let Some(hook) = self.instances[instance].program.export(name) else { return Ok(()) };
+        ensure!(hook.inputs.is_empty(), InvalidArgument, "the module's `{name}` takes inputs");
+        let entry = Entry { instance, function: hook.function };
+        Stack::default().run(&mut self.instances, entry, &mut self.runtime)
+    }
+
+    /// Whether a call has stored to a global and has not returned successfully.
+    fn has_uncommitted_state(&self) -> bool {
+        self.instances.iter().any(|instance| instance.globals.written)
+    }
+
+    fn commit_state(&mut self) {
+        self.instances.iter_mut().for_each(|instance| instance.globals.written = false);
+    }
+
+    fn check_state(&self) -> Result<()> {
+        if !self.has_uncommitted_state() {
+            return Ok(());
+        }
+        let cause = self.last_failure.clone().unwrap_or_else(|| error!(Aborted, "it panicked"));
+        let error = cause.context("an earlier call left the model's state half written");
+        Err(error.with_kind(ErrorKind::FailedPrecondition))
     }
 
     /// The module that it runs.
@@ -65,13 +121,21 @@ impl Model {
     ///   [stopped](Self::stopper).
     /// - Whatever the program fails with.
     ///
-    /// A failure on the device comes from the [`Outputs`]. If a call that was to change the model's
-    /// state fails there, or is cut off after it has begun to, all later calls fail with it too.
+    /// A failure on the device comes from the [`Outputs`]. If a call fails after it has stored to the
+    /// model's state, on the host or on the device, all later calls fail too.
     pub fn call(&mut self, function: &str, inputs: &[Value]) -> Result<Outputs> {
-        let Self { module, instances, stack, runtime } = self;
+        self.check_state().map_err(|cause| cause.context(function))?;
+        self.last_failure = None;
+        let Self { module, instances, stack, runtime, .. } = self;
         let function = module.function(function)?;
         let outputs = call(function, inputs, instances, stack, runtime);
-        outputs.map_err(|cause| cause.context(function.name()))
+        let outputs = outputs.map_err(|cause| cause.context(function.name()));
+        self.last_failure = outputs.as_ref().err().cloned();
+        if outputs.is_ok() && self.has_uncommitted_state() {
+            self.runtime.schedule.note_state_written()?;
+            self.commit_state();
+        }
+        outputs
     }
 
     /// Limits how long each later [`call`](Self::call) may compute or wait on the host.
@@ -94,17 +158,19 @@ impl Model {
     ///
     /// # Errors
     ///
-    /// `queue` is of another device; there is no room for the copy; or a failed call has spoilt the
-    /// state.
+    /// `queue` is of another device; there is no room for the copy; or a failed call left the
+    /// state half written.
     pub fn fork(&self, queue: &Queue) -> Result<Self> {
+        self.check_state()?;
         let mut instances = self.instances.clone();
         let globals = instances.iter_mut().flat_map(|instance| &mut instance.globals.refs);
         let runtime = self.runtime.fork(queue, globals)?;
-        Ok(Self::new(self.module.clone(), instances, runtime))
+        Ok(Self::new(&self.module, instances, runtime, self.initialized.clone()))
     }
 
-    /// What is allowed but probably a mistake, for its user to read: each parameter that is longer
-    /// than the module has read, as one of a wider type would be.
+    /// The parameters that seem not to fit the module, but were not refused: with
+    /// [`allow_mismatched_parameters`](crate::Loader::allow_mismatched_parameters), or because a call
+    /// has read only the start of one.
     pub fn warnings(&self) -> Vec<String> {
         self.runtime.warnings()
     }
@@ -115,6 +181,22 @@ impl Model {
     }
 }
 
+impl Drop for Model {
+    fn drop(&mut self) {
+        let Some(count) = self.initialized.take().and_then(Arc::into_inner) else { return };
+        // A closure that panicked again during unwinding would abort the process.
+        if std::thread::panicking() {
+            return;
+        }
+        self.runtime.schedule.watch.start();
+        for instance in (0..count).rev() {
+            if let Err(cause) = self.run_hook(instance, "__deinit") {
+                report_drop_error(cause.context("__deinit"));
+            }
+        }
+    }
+}
+
 fn call(
     function: &Function,
     inputs: &[Value],
@@ -122,19 +204,10 @@ fn call(
     stack: &mut Stack,
     runtime: &mut Runtime,
 ) -> Result<Outputs> {
-    let signal = pass(function, inputs, stack, runtime)?;
-    instances.iter_mut().for_each(|instance| instance.globals.written = false);
+    let signal = push_inputs(function, inputs, stack, runtime)?;
     let entry = Entry { instance: instances.len() - 1, function: function.export.function };
     let ran = stack.run(instances, entry, runtime);
-
     let schedule = &mut runtime.schedule;
-    let interruption = ran.as_ref().err().filter(|_| schedule.watch.check().is_err());
-    if instances.iter().any(|instance| instance.globals.written) {
-        match interruption {
-            Some(cause) => schedule.note_state_torn(cause),
-            None => schedule.note_state_written()?,
-        }
-    }
     ran.map_err(|cause| match cause.kind() {
         ErrorKind::InvalidArgument => function.wrong_input(inputs).unwrap_or(cause),
         _ => cause,
@@ -146,7 +219,7 @@ fn call(
 }
 
 /// Starts a call with its inputs. Returns the fence that an asynchronous function will signal.
-fn pass(
+fn push_inputs(
     function: &Function,
     inputs: &[Value],
     stack: &mut Stack,

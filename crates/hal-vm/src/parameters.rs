@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use hal_core::{Result, error};
-use hal_weights::{Format, Tensor, Weights};
+use hal_weights::{Tensor, Weights};
 
 use crate::host::Allocation;
 use crate::vm::lock;
 
-/// The weights that a module loads by name, from anything that [`hal_weights`] opens.
+/// The weights that a module loads by name, from any checkpoint that [`hal_weights`] opens.
 ///
 /// Each file is added under a scope, which is empty for a module compiled without one. A scope may
 /// hold several files; where keys repeat, the first one added wins, as it does in IREE.
@@ -20,19 +20,15 @@ use crate::vm::lock;
 /// device of every weight that they use unchanged. It is freed with the last of them.
 ///
 /// ```
-/// let index = br#"{"bias": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}"#;
-/// let file = [&(index.len() as u64).to_le_bytes()[..], index, &1f32.to_le_bytes()].concat();
-///
+/// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/splats.irpa");
 /// let mut parameters = hal_vm::Parameters::new();
-/// parameters.add_bytes("model", file)?;
-/// let bias = parameters.entries().next().unwrap();
-/// assert_eq!((bias.scope, bias.key, bias.size), ("model", "bias", 4));
+/// parameters.add("model", &hal_weights::Weights::open(path)?);
 /// # Ok::<(), hal_core::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Parameters {
     scopes: BTreeMap<String, BTreeMap<String, Parameter>>,
-    residents: Arc<Mutex<Residents>>,
+    device_copies: Arc<Mutex<DeviceCopies>>,
 }
 
 impl Parameters {
@@ -52,7 +48,7 @@ impl Parameters {
         }
     }
 
-    /// Adds the [mapped](Weights::map) weights at `path` to `scope`. Only their index is read now.
+    /// Adds the [mapped](Weights::map) weights at `path` to `scope`. Only headers are read now.
     ///
     /// # Errors
     ///
@@ -65,36 +61,6 @@ impl Parameters {
     pub unsafe fn map_file(&mut self, scope: &str, path: impl AsRef<Path>) -> Result<()> {
         // SAFETY: the caller promises that the files stay as they are.
         unsafe { Weights::map(path) }.map(|weights| self.add(scope, &weights))
-    }
-
-    /// Adds the entries of a file's `contents` to `scope`.
-    ///
-    /// # Errors
-    ///
-    /// As for [`Weights::from_bytes`]. None of them is added.
-    pub fn add_bytes(
-        &mut self,
-        scope: &str,
-        contents: impl AsRef<[u8]> + Send + Sync + 'static,
-    ) -> Result<()> {
-        Weights::from_bytes(contents).map(|weights| self.add(scope, &weights))
-    }
-
-    /// Whether a file that starts with `bytes` claims to be in one of the supported formats.
-    pub fn recognizes(bytes: &[u8]) -> bool {
-        Format::detect(bytes).is_some()
-    }
-
-    /// Every parameter, sorted by scope and key.
-    pub fn entries(&self) -> impl Iterator<Item = ParameterInfo<'_>> {
-        self.scopes.iter().flat_map(|(scope, entries)| {
-            entries.iter().map(move |(key, Parameter { tensor, .. })| ParameterInfo {
-                scope,
-                key,
-                size: tensor.size(),
-                splat: tensor.splat(),
-            })
-        })
     }
 
     /// The parameter named `key` in `scope`, or an error that says what there is instead.
@@ -116,28 +82,14 @@ impl Parameters {
         })
     }
 
-    pub(crate) fn residents(&self) -> MutexGuard<'_, Residents> {
-        lock(&self.residents)
+    pub(crate) fn device_copies(&self) -> MutexGuard<'_, DeviceCopies> {
+        lock(&self.device_copies)
     }
-}
-
-/// One entry of [`Parameters`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ParameterInfo<'a> {
-    /// The scope that its file was added to.
-    pub scope: &'a str,
-    /// Its name within the scope.
-    pub key: &'a str,
-    /// Its size in bytes.
-    pub size: u64,
-    /// The pattern that fills it, if the file stores that instead of its contents.
-    pub splat: Option<&'a [u8]>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Parameter {
-    /// Tells it from one of the same name that a clone of its `Parameters` was given.
+    /// Unique in the process: clones of `Parameters` may hold different weights of one name.
     pub(crate) id: u64,
     pub(crate) tensor: Tensor,
 }
@@ -150,5 +102,5 @@ pub(crate) struct Part {
     pub(crate) len: u64,
 }
 
-/// The constants that models have on devices: for each part, at most one copy on each.
-pub(crate) type Residents = HashMap<Part, Vec<Weak<Allocation>>>;
+/// The constant weights that models share. Each device has at most one copy of a part.
+pub(crate) type DeviceCopies = HashMap<Part, Vec<Weak<Allocation>>>;

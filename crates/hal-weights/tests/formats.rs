@@ -132,6 +132,7 @@ fn what_is_not_weights_is_told_apart() {
         (b"\x80\x02\x8a\x0a", "safetensors.torch.save_file"),
         (b"PK\x03\x04...arr_0.npy", "numpy.load"),
         (b"PK\x03\x04...model/config.json", "unpack"),
+        (b"CDA1\0\0\0\0 \x06\0\0", "neither"),
         (b"\x89HDF\r\n", "Keras"),
         (b"tjgg\x03\0\0\0", "convert_llama_ggml_to_gguf"),
         (b"GGUF\0\0\0\x03", "big-endian"),

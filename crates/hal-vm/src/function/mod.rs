@@ -89,7 +89,7 @@ impl Function {
     }
 }
 
-/// What the code shows counts for more than what was declared.
+/// What was found in the code overrides what was declared.
 fn describe(
     types: &[ValueType],
     found: Vec<Option<TensorType>>,
@@ -133,7 +133,7 @@ impl fmt::Debug for Function {
     }
 }
 
-/// What a module tells of one input or output of a [`Function`]. It prints as `tensor<?x4xf32>`.
+/// What a module records about one input or output of a [`Function`]. It prints as `tensor<?x4xf32>`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ValueInfo {
     name: Option<String>,

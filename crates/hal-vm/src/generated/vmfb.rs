@@ -320,6 +320,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Module<'a> {
 
 impl<'a> Module<'a> {
     pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+    pub const VT_VERSION: ::flatbuffers::VOffsetT = 6;
     pub const VT_TYPES: ::flatbuffers::VOffsetT = 12;
     pub const VT_DEPENDENCIES: ::flatbuffers::VOffsetT = 14;
     pub const VT_IMPORTS: ::flatbuffers::VOffsetT = 16;
@@ -374,6 +375,7 @@ impl<'a> Module<'a> {
         if let Some(x) = args.types {
             builder.add_types(x);
         }
+        builder.add_version(args.version);
         if let Some(x) = args.name {
             builder.add_name(x);
         }
@@ -388,6 +390,13 @@ impl<'a> Module<'a> {
         unsafe {
             self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Module::VT_NAME, None).unwrap()
         }
+    }
+    #[inline]
+    pub fn version(&self) -> u32 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<u32>(Module::VT_VERSION, Some(0)).unwrap() }
     }
     #[inline]
     pub fn types(
@@ -517,6 +526,7 @@ impl ::flatbuffers::Verifiable for Module<'_> {
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
             .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+            .visit_field::<u32>("version", Self::VT_VERSION, false)?
             .visit_field::<::flatbuffers::ForwardsUOffset<
                 ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Type>>,
             >>("types", Self::VT_TYPES, false)?
@@ -557,6 +567,7 @@ impl ::flatbuffers::Verifiable for Module<'_> {
 }
 pub struct ModuleArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub version: u32,
     pub types: Option<
         ::flatbuffers::WIPOffset<
             ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Type<'a>>>,
@@ -597,6 +608,7 @@ impl<'a> Default for ModuleArgs<'a> {
     fn default() -> Self {
         ModuleArgs {
             name: None, // required field
+            version: 0,
             types: None,
             dependencies: None,
             imports: None,
@@ -619,6 +631,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ModuleBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b str>) {
         self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Module::VT_NAME, name);
+    }
+    #[inline]
+    pub fn add_version(&mut self, version: u32) {
+        self.fbb_.push_slot::<u32>(Module::VT_VERSION, version, 0);
     }
     #[inline]
     pub fn add_types(
@@ -716,6 +732,7 @@ impl ::core::fmt::Debug for Module<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
         let mut ds = f.debug_struct("Module");
         ds.field("name", &self.name());
+        ds.field("version", &self.version());
         ds.field("types", &self.types());
         ds.field("dependencies", &self.dependencies());
         ds.field("imports", &self.imports());
@@ -968,6 +985,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Dependency<'a> {
 impl<'a> Dependency<'a> {
     pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
     pub const VT_MINIMUM_VERSION: ::flatbuffers::VOffsetT = 6;
+    pub const VT_FLAGS: ::flatbuffers::VOffsetT = 8;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -984,6 +1002,7 @@ impl<'a> Dependency<'a> {
         args: &'args DependencyArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<Dependency<'bldr>> {
         let mut builder = DependencyBuilder::new(_fbb);
+        builder.add_flags(args.flags);
         builder.add_minimum_version(args.minimum_version);
         if let Some(x) = args.name {
             builder.add_name(x);
@@ -1009,6 +1028,13 @@ impl<'a> Dependency<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<u32>(Dependency::VT_MINIMUM_VERSION, Some(0)).unwrap() }
     }
+    #[inline]
+    pub fn flags(&self) -> u32 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<u32>(Dependency::VT_FLAGS, Some(1)).unwrap() }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Dependency<'_> {
@@ -1020,6 +1046,7 @@ impl ::flatbuffers::Verifiable for Dependency<'_> {
         v.visit_table(pos)?
             .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
             .visit_field::<u32>("minimum_version", Self::VT_MINIMUM_VERSION, false)?
+            .visit_field::<u32>("flags", Self::VT_FLAGS, false)?
             .finish();
         Ok(())
     }
@@ -1027,6 +1054,7 @@ impl ::flatbuffers::Verifiable for Dependency<'_> {
 pub struct DependencyArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub minimum_version: u32,
+    pub flags: u32,
 }
 impl<'a> Default for DependencyArgs<'a> {
     #[inline]
@@ -1034,6 +1062,7 @@ impl<'a> Default for DependencyArgs<'a> {
         DependencyArgs {
             name: None, // required field
             minimum_version: 0,
+            flags: 1,
         }
     }
 }
@@ -1050,6 +1079,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DependencyBuilder<'a, 'b, A> 
     #[inline]
     pub fn add_minimum_version(&mut self, minimum_version: u32) {
         self.fbb_.push_slot::<u32>(Dependency::VT_MINIMUM_VERSION, minimum_version, 0);
+    }
+    #[inline]
+    pub fn add_flags(&mut self, flags: u32) {
+        self.fbb_.push_slot::<u32>(Dependency::VT_FLAGS, flags, 1);
     }
     #[inline]
     pub fn new(
@@ -1071,6 +1104,7 @@ impl ::core::fmt::Debug for Dependency<'_> {
         let mut ds = f.debug_struct("Dependency");
         ds.field("name", &self.name());
         ds.field("minimum_version", &self.minimum_version());
+        ds.field("flags", &self.flags());
         ds.finish()
     }
 }

@@ -1,6 +1,7 @@
 //! `hal.allocator.*` and `hal.buffer.*`: untyped device memory.
 
-use std::sync::{Arc, OnceLock};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use hal_core::{Buffer, Device, MemoryKind, Result, Timepoint, ensure, error};
 
@@ -29,11 +30,14 @@ pub(crate) struct Allocation {
     pub(super) from_alloca: bool,
     /// If it holds a weight that other models may share, the end of its upload.
     pub(super) uploaded: OnceLock<Timepoint>,
+    /// The weights that were loaded into it, by offset.
+    pub(super) weights: Mutex<BTreeMap<u64, hal_weights::Tensor>>,
 }
 
 impl Allocation {
     pub(super) fn new(whole: Buffer) -> Self {
-        Self { whole, constant: false, from_alloca: false, uploaded: OnceLock::new() }
+        let (uploaded, weights) = Default::default();
+        Self { whole, constant: false, from_alloca: false, uploaded, weights }
     }
 }
 
@@ -60,11 +64,11 @@ impl Request {
     }
 
     pub(super) fn allocate(self, device: &Device, len: u64) -> Result<Memory> {
-        device.allocate_in(self.kind, len as usize).map(|buffer| self.grant(buffer))
+        device.allocate_in(self.kind, len as usize).map(|buffer| self.wrap(buffer))
     }
 
-    /// `whole` as the memory that was asked for.
-    pub(super) fn grant(self, whole: Buffer) -> Memory {
+    /// Wraps `whole`, which was allocated for this request.
+    pub(super) fn wrap(self, whole: Buffer) -> Memory {
         Memory::all_of(Allocation { constant: self.constant, ..Allocation::new(whole) })
     }
 }
@@ -159,8 +163,8 @@ pub(super) fn select(_: &mut Runtime, args: Args<'_>) -> Result<[Slot; 2]> {
     Ok([Slot::Ref(first.reference(0).clone()), Slot::Bits(first.scalar(1))])
 }
 
-/// Answers whether the program holds the last claim on a buffer and so should free it. It never
-/// does: a caller may have a tensor of it, and it is freed anyway with its last reference.
+/// Answers whether the program is a buffer's only owner, and so should free it. Always no: a caller
+/// may have a tensor of it, and it is freed anyway with its last reference.
 pub(super) fn is_last_owner(_: &mut Runtime, _: Args<'_>) -> Result<Slot> {
     Ok(Slot::scalar(false))
 }

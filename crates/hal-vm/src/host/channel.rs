@@ -7,7 +7,7 @@ use crate::vm::{Args, Slot, downcast, objects};
 
 objects!(Channel => "hal.channel");
 
-/// An instruction that splits a channel, with the channel's address, the colour and the key.
+/// An instruction that splits a channel, with the channel's address, the color and the key.
 pub(super) type Split = (usize, usize, i32, i32);
 
 /// Every channel that a module creates is the one that it was loaded with.

@@ -31,7 +31,7 @@ impl CommandBuffer {
         self.finished.get().ok_or_else(unfinished)
     }
 
-    /// One like this, but of other `commands`.
+    /// A copy of this command buffer that holds `commands` instead.
     pub(super) fn with_commands(&self, commands: Commands) -> Result<Self> {
         let copy = Self {
             commands: Mutex::new(commands),
@@ -118,8 +118,10 @@ pub(super) fn create(runtime: &mut Runtime, args: Args<'_>) -> Result<Slot> {
     }))
 }
 
-pub(super) fn finalize(_: &mut Runtime, args: Args<'_>) -> Result<()> {
-    args.object::<CommandBuffer>(0)?.finish()
+pub(super) fn finalize(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
+    let this = args.object::<CommandBuffer>(0)?;
+    runtime.weight_check.check_types(&lock(&this.commands), &[])?;
+    this.finish()
 }
 
 pub(super) fn begin_group(_: &mut Runtime, args: Args<'_>) -> Result<()> {

@@ -5,9 +5,10 @@
 
 use std::sync::Arc;
 
-use hal_core::{Arg, Buffer, Channel, Device, Kernel, Operand, Order, Recorder, Result, error};
+use hal_core::{Arg, Buffer, Channel, Device, Operand, Order, Recorder, Result, error};
 use smallvec::SmallVec;
 
+use super::device::NamedKernel;
 use super::{Memory, channel};
 use crate::bytes::SharedBytes;
 
@@ -30,7 +31,7 @@ pub(super) enum Command {
     Copy,
     /// With no grid, its first operand holds one.
     Dispatch {
-        kernel: Kernel,
+        kernel: Arc<NamedKernel>,
         grid: Option<[u32; 3]>,
         bindings: usize,
         constants: usize,
@@ -79,13 +80,13 @@ impl Pattern {
     }
 }
 
-/// Commands as hal-core has them.
+/// The commands, recorded into a hal-core command buffer.
 #[derive(Debug)]
 pub(super) struct Recorded {
     pub(super) commands: hal_core::CommandBuffer,
     /// How many slots the program binds.
     pub(super) slots: usize,
-    /// Memory of other devices, which has a slot each after those.
+    /// Memory on other devices. Each has an extra slot, after the program's own.
     pub(super) foreign: Vec<Arc<Memory>>,
 }
 
@@ -107,6 +108,21 @@ impl Commands {
             self.slots[slot] = self.slots[slot].max(region.end());
         }
         self.regions.push(region);
+    }
+
+    /// The kernel and the bindings of each dispatch.
+    pub(super) fn dispatches(&self) -> impl Iterator<Item = (&NamedKernel, &[Region])> {
+        let mut end = 0;
+        self.list.iter().filter_map(move |command| {
+            end += match command {
+                Command::Dispatch { grid, bindings, .. } => bindings + usize::from(grid.is_none()),
+                Command::Copy | Command::Collective { .. } => 2,
+                Command::Fill(_) | Command::Update(_) => 1,
+                Command::Barrier | Command::PushGroup(_) | Command::PopGroup => 0,
+            };
+            let Command::Dispatch { kernel, bindings, .. } = command else { return None };
+            Some((&**kernel, &self.regions[end - bindings..end]))
+        })
     }
 
     /// # Safety
@@ -142,7 +158,7 @@ impl Commands {
                 Command::Update(bytes) => rec.update(next(), bytes)?,
                 Command::Copy => rec.copy(next(), next())?,
                 Command::Dispatch { kernel, grid, bindings, constants } => {
-                    let grid = grid.ok_or_else(&mut next);
+                    let (kernel, grid) = (&kernel.kernel, grid.ok_or_else(&mut next));
                     args.clear();
                     args.extend((0..*bindings).map(|_| Arg::from(next())));
                     args.extend(values.by_ref().take(*constants));

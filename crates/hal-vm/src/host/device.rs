@@ -6,6 +6,7 @@ use std::sync::Arc;
 use hal_core::{Error, Kernel, Queue, Result, ensure, error};
 
 use super::Runtime;
+use super::kernel_types::Operation;
 use crate::vm::{Args, Bytes, Ref, Slot, downcast, objects};
 
 /// One of the runtime's devices, by its index.
@@ -38,14 +39,21 @@ pub(super) fn index(args: Args<'_>) -> Result<usize> {
 
 #[derive(Debug)]
 pub(super) struct Executable {
-    kernels: Vec<Kernel>,
+    kernels: Vec<Arc<NamedKernel>>,
     by_name: HashMap<String, u64>,
+}
+
+/// A kernel, and what its name says that it computes.
+#[derive(Debug)]
+pub(super) struct NamedKernel {
+    pub(super) kernel: Kernel,
+    pub(super) operation: Option<Operation>,
 }
 
 objects!(Device => "hal.device", Allocator => "hal.allocator", Executable => "hal.executable");
 
 impl Executable {
-    pub(super) fn kernel(&self, index: u64) -> Result<&Kernel> {
+    pub(super) fn kernel(&self, index: u64) -> Result<&Arc<NamedKernel>> {
         let kernel = self.kernels.get(index as usize);
         kernel.ok_or_else(|| error!(OutOfRange, "an executable has no kernel {index}"))
     }
@@ -119,7 +127,10 @@ pub(super) fn create_executable(runtime: &mut Runtime, args: Args<'_>) -> Result
         unsafe { device.load_trusted(&image) }?
     };
     let infos = executable.kernels();
-    let kernels = (0..infos.len()).map(|index| executable.kernel_at(index));
+    let kernels = infos.iter().enumerate().map(|(index, info)| {
+        let operation = Operation::parse(&info.name);
+        Ok(Arc::new(NamedKernel { kernel: executable.kernel_at(index)?, operation }))
+    });
     let by_name = infos.iter().map(|info| info.name.clone()).zip(0..).collect();
     Ok(Slot::object(Executable { kernels: kernels.collect::<Result<_>>()?, by_name }))
 }

@@ -33,7 +33,7 @@ impl Runtime {
             shared: self.shared.clone(),
             loading: None,
             splits: self.splits.clone(),
-            weights_read: self.weights_read.clone(),
+            weight_check: self.weight_check.clone(),
         })
     }
 }

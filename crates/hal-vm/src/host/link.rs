@@ -7,7 +7,7 @@ use hal_core::{Result, ensure, error};
 use super::closure::{Closure, ImportedClosure};
 use super::imports::{self, Native};
 use crate::Module;
-use crate::vm::{Entry, Globals, Import, ImportDeclaration, Instance};
+use crate::vm::{Entry, Globals, Import, ImportDeclaration, Instance, Program};
 
 pub(super) enum HostFunction {
     Native(Native),
@@ -26,6 +26,7 @@ pub(super) fn link(modules: &[Module], closures: &HashMap<String, Closure>) -> R
     let mut linked = Linked::default();
     for program in modules.iter().map(Module::program) {
         imports::check_versions(program)?;
+        linked.check_versions(program)?;
         let imports = program.imports().iter().map(|import| linked.resolve(import, closures));
         let imports = imports.collect::<Result<_>>()?;
         let globals = Globals::new(program);
@@ -35,6 +36,20 @@ pub(super) fn link(modules: &[Module], closures: &HashMap<String, Closure>) -> R
 }
 
 impl Linked {
+    /// Fails if a linked module is older than `program` requires.
+    fn check_versions(&self, program: &Program) -> Result<()> {
+        for (name, wanted) in &program.dependencies {
+            let linked = self.instances.iter().rfind(|instance| instance.program.name == *name);
+            let Some(version) = linked.map(|instance| instance.program.version) else { continue };
+            ensure!(
+                version >= *wanted,
+                Incompatible,
+                "the module needs version {wanted} of `{name}`, but the linked one is version {version}"
+            );
+        }
+        Ok(())
+    }
+
     fn resolve(
         &mut self,
         import: &ImportDeclaration,
@@ -60,7 +75,7 @@ impl Linked {
         let ImportDeclaration { name, convention, .. } = import;
         let found = self.instances.iter().enumerate().rev().find_map(|(index, instance)| {
             let function = name.strip_prefix(&instance.program.name)?.strip_prefix('.')?;
-            Some((index, instance.program.exports.iter().find(|export| export.name == function)?))
+            Some((index, instance.program.export(function)?))
         });
         let Some((instance, export)) = found else { return Ok(None) };
         ensure!(

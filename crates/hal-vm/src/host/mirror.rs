@@ -1,4 +1,4 @@
-//! Lets a device's commands use another device's memory, as the compiler takes for granted.
+//! Lets a device's commands use another device's memory, which the compiler assumes that they can.
 //!
 //! The allocation is copied to the device before the commands run, and back after them. Nothing
 //! else can use it meanwhile, since a call's operations run in order.

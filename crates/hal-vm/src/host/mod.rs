@@ -13,6 +13,7 @@ mod device;
 mod fence;
 mod fork;
 mod imports;
+mod kernel_types;
 mod link;
 mod mirror;
 mod parameters;
@@ -20,6 +21,7 @@ mod queue;
 mod schedule;
 mod view;
 mod watch;
+mod weight_check;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -36,6 +38,7 @@ pub(crate) use self::schedule::{Points, Schedule};
 pub(crate) use self::view::View;
 pub use self::watch::Stopper;
 use self::watch::Watch;
+use self::weight_check::WeightCheck;
 use crate::vm::{Args, Host, Instance, Ref, Returned};
 use crate::{Module, Parameters};
 
@@ -45,6 +48,7 @@ pub(crate) struct Options {
     /// One for each device.
     pub(crate) queues: Vec<Queue>,
     pub(crate) parameters: Parameters,
+    pub(crate) allow_mismatched_parameters: bool,
     pub(crate) channel: Option<Channel>,
     /// By the names that they are imported under.
     pub(crate) closures: HashMap<String, Closure>,
@@ -53,7 +57,8 @@ pub(crate) struct Options {
     pub(crate) max_in_flight: Option<usize>,
 }
 
-/// One caller's side of the imports. That it exists means that its modules' kernels are trusted.
+/// The state that imports work on: one for each fork. Creating one is `unsafe`, so code that has one
+/// may trust its modules' kernels.
 pub(crate) struct Runtime {
     pub(crate) schedule: Schedule,
     pub(crate) checks: u64,
@@ -61,7 +66,7 @@ pub(crate) struct Runtime {
     /// Present until the modules' initializers have finished.
     loading: Option<Loading>,
     splits: HashMap<channel::Split, Ref>,
-    weights_read: parameters::Reads,
+    weight_check: WeightCheck,
 }
 
 /// What the forks of a model have in common.
@@ -84,7 +89,7 @@ struct Loading {
 /// Weights on their way to a device.
 struct Upload {
     end: Timepoint,
-    /// Of each weight.
+    /// The size of each weight.
     sizes: Vec<u64>,
     progress: Option<Progress>,
 }
@@ -114,13 +119,14 @@ impl Runtime {
             shared,
             loading: Some(Loading::default()),
             splits: HashMap::new(),
-            weights_read: parameters::Reads::default(),
+            weight_check: WeightCheck::new(options.allow_mismatched_parameters),
         };
         Ok((runtime, instances))
     }
 
     /// Waits for the initializers' work, and reports the bytes of weights as they arrive.
     pub(crate) fn finish_loading(&mut self, report: &mut dyn FnMut(u64, u64)) -> Result<()> {
+        self.weight_check.check_sizes()?;
         let Loading { uploads, .. } = self.loading.take().unwrap_or_default();
         let total = uploads.iter().flat_map(|upload| &upload.sizes).sum();
         let mut done = 0;
@@ -137,6 +143,10 @@ impl Runtime {
             }
         }
         self.schedule.synchronize()
+    }
+
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        self.weight_check.warnings()
     }
 }
 

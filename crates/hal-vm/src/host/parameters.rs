@@ -1,10 +1,9 @@
 //! `io_parameters.*`: brings weights from [`Parameters`](crate::Parameters) to a device.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::task::Poll;
 
-use hal_core::{Device, MemoryKind, Result, Timepoint, ensure, error};
+use hal_core::{Device, MemoryKind, Result, Timepoint, error};
 use hal_weights::{Load, Tensor};
 
 use super::buffer::Request;
@@ -12,47 +11,19 @@ use super::queue::fences;
 use super::schedule::Points;
 use super::{Allocation, Memory, Runtime, Upload};
 use crate::bytes::{Reader, span};
-use crate::parameters::{Part, Residents};
+use crate::parameters::{DeviceCopies, Part};
 use crate::vm::{Args, Bytes, Item, List, Slot};
 
-/// What IREE's CPU kernels take for granted of a buffer's address.
+/// The alignment that IREE's CPU kernels assume of a buffer.
 const ALIGNMENT: usize = 64;
 
 /// Some of a parameter, and where in a buffer it goes.
 struct Piece {
     part: Part,
+    /// The whole parameter, and the part to load.
+    weight: Tensor,
     source: Tensor,
     target_offset: u64,
-}
-
-/// How far into each parameter the program has read, by the parameter's identity.
-#[derive(Clone, Default)]
-pub(super) struct Reads(BTreeMap<u64, Read>);
-
-#[derive(Clone)]
-struct Read {
-    tensor: Tensor,
-    end: u64,
-}
-
-impl Runtime {
-    /// Names the parameters that are longer than the program reads. A module keeps no types for its
-    /// parameters, so that is the only sign of a wrong one.
-    pub(crate) fn warnings(&self) -> Vec<String> {
-        let reads = self.weights_read.0.values().filter(|read| read.end < read.tensor.size());
-        let warn = |Read { tensor, end }: &Read| {
-            let layout = tensor.data_type().zip(tensor.shape());
-            let layout = layout.map(|(data_type, shape)| format!(" of {data_type} {shape:?}"));
-            format!(
-                "parameter {:?} has {} bytes{}, but the module reads {end}: its type or shape may \
-                 not be what the module was compiled for",
-                tensor.name(),
-                tensor.size(),
-                layout.unwrap_or_default()
-            )
-        };
-        reads.map(warn).collect()
-    }
 }
 
 /// Gives each parameter a buffer of its own. A constant's is shared with other models.
@@ -62,44 +33,46 @@ pub(super) fn load(runtime: &mut Runtime, args: Args<'_>) -> Result<Slot> {
     let pieces = pieces(runtime, args, 8)?;
     let shared = runtime.shared.clone();
     // Held until the new ones are in it, so that models which load at once also share.
-    let mut residents = shared.parameters.residents();
+    let mut shared_copies = shared.parameters.device_copies();
 
     let mut load = Load::new(&queue).with_alignment(ALIGNMENT);
     let mut buffers = Vec::new();
-    let mut new_residents = Vec::new();
+    let mut new_copies = Vec::new();
     let mut ends = Points::new();
     let mut sizes = Vec::new();
-    for Piece { part, source, target_offset } in pieces {
+    for Piece { part, weight, source, target_offset } in pieces {
         let is_plain = request.kind == MemoryKind::Device && target_offset == 0;
         let is_shared = is_plain && request.constant;
-        let memory = if is_shared && let Some(allocation) = find(&residents, part, queue.device()) {
-            ends.extend(allocation.uploaded.get().cloned());
-            Memory::all_of(allocation)
-        } else if is_plain {
-            let memory = request.grant(load.add(&source)?);
-            new_residents.extend(is_shared.then(|| (part, memory.allocation.clone())));
-            sizes.push(part.len);
-            memory
-        } else {
-            let memory =
-                request.allocate(queue.device(), target_offset.saturating_add(part.len))?;
-            load.add_into(&source, &memory.slice(target_offset, part.len)?)?;
-            sizes.push(part.len);
-            memory
-        };
+        let memory =
+            if is_shared && let Some(allocation) = find(&shared_copies, part, queue.device()) {
+                ends.extend(allocation.uploaded.get().cloned());
+                Memory::all_of(allocation)
+            } else if is_plain {
+                let memory = request.wrap(load.add(&source)?);
+                new_copies.extend(is_shared.then(|| (part, memory.allocation.clone())));
+                sizes.push(part.len);
+                memory
+            } else {
+                let memory =
+                    request.allocate(queue.device(), target_offset.saturating_add(part.len))?;
+                load.add_into(&source, &memory.slice(target_offset, part.len)?)?;
+                sizes.push(part.len);
+                memory
+            };
+        memory.note_weight(target_offset, part.len, &weight);
         buffers.push(Item::Ref(Some(Arc::new(memory))));
     }
 
     // The buffers are new, so this need not wait for the program, nor fail with it.
     let progress = Some(load.progress());
     let end = load.submit().unordered().send()?;
-    for (part, allocation) in new_residents {
+    for (part, allocation) in new_copies {
         allocation.uploaded.get_or_init(|| end.clone());
-        let copies = residents.entry(part).or_default();
+        let copies = shared_copies.entry(part).or_default();
         copies.retain(|copy| copy.strong_count() > 0);
         copies.push(Arc::downgrade(&allocation));
     }
-    drop(residents);
+    drop(shared_copies);
     ends.push(end.clone());
     if let Some(loading) = &mut runtime.loading {
         loading.uploads.push(Upload { end, sizes, progress });
@@ -109,9 +82,9 @@ pub(super) fn load(runtime: &mut Runtime, args: Args<'_>) -> Result<Slot> {
 }
 
 /// The copy of `part` that is on `device`, or on its way there.
-fn find(residents: &Residents, part: Part, device: &Device) -> Option<Arc<Allocation>> {
+fn find(shared_copies: &DeviceCopies, part: Part, device: &Device) -> Option<Arc<Allocation>> {
     let has_failed = |end: &Timepoint| matches!(end.query(), Poll::Ready(Err(_)));
-    let mut copies = residents.get(&part)?.iter().filter_map(Weak::upgrade);
+    let mut copies = shared_copies.get(&part)?.iter().filter_map(Weak::upgrade);
     copies
         .find(|copy| copy.whole.device() == device && !copy.uploaded.get().is_some_and(has_failed))
 }
@@ -121,8 +94,11 @@ pub(super) fn gather(runtime: &mut Runtime, args: Args<'_>) -> Result<()> {
     let target = Memory::argument(args, 5)?;
     let mut load = Load::new(runtime.schedule.queue_on(target.buffer.device())?);
     let mut sizes = Vec::new();
-    for Piece { part, source, target_offset } in pieces(runtime, args, 6)? {
+    for Piece { part, weight, source, target_offset } in pieces(runtime, args, 6)? {
         load.add_into(&source, &target.slice(target_offset, part.len)?)?;
+        if runtime.loading.is_some() {
+            target.note_weight(target_offset, part.len, &weight);
+        }
         sizes.push(part.len);
     }
     let progress = Some(load.progress());
@@ -155,16 +131,11 @@ fn pieces(runtime: &mut Runtime, args: Args<'_>, position: usize) -> Result<Vec<
         let len = spans.integer(8)?;
 
         let parameter = runtime.shared.parameters.lookup(&scope, &key)?;
-        let tensor = &parameter.tensor;
-        let size = tensor.size();
-        let end = offset.saturating_add(len);
-        ensure!(end <= size, OutOfRange, "parameter {key:?} has {size} bytes, but needs {end}");
-        let unread = || Read { tensor: tensor.clone(), end: 0 };
-        let read = runtime.weights_read.0.entry(parameter.id).or_insert_with(unread);
-        read.end = read.end.max(end);
-
+        let bytes = offset..offset.saturating_add(len);
+        runtime.weight_check.read(parameter, bytes.clone())?;
         let part = Part { parameter: parameter.id, offset, len };
-        pieces.push(Piece { part, source: tensor.part(offset..end)?, target_offset });
+        let weight = parameter.tensor.clone();
+        pieces.push(Piece { part, source: weight.part(bytes)?, weight, target_offset });
     }
     Ok(pieces)
 }

@@ -10,7 +10,7 @@ use super::mirror::Mirrors;
 use super::schedule::Fences;
 use super::{Memory, Runtime};
 use crate::bytes::SharedBytes;
-use crate::vm::{Args, Bytes, Slot, objects};
+use crate::vm::{Args, Bytes, Slot, lock, objects};
 
 /// Host bytes that a queue can read. As in IREE, it cannot write them.
 #[derive(Debug)]
@@ -102,21 +102,31 @@ fn submit<'a>(
     args: Args<'_>,
     table: impl ExactSizeIterator<Item = Args<'a>>,
 ) -> Result<()> {
-    let Recorded { commands, slots, foreign } = args.object::<CommandBuffer>(4)?.finished()?;
+    let command_buffer = args.object::<CommandBuffer>(4)?;
+    let Recorded { commands, slots, foreign } = command_buffer.finished()?;
     let given = table.len();
     ensure!(given >= *slots, InvalidArgument, "{given} buffers are bound to {slots} slots");
     let queue = runtime.queue(args)?;
     let mut mirrors = Mirrors::default();
     let mut bindings = SmallVec::<[Buffer; 8]>::new();
-    for entry in table.take(*slots) {
-        bindings.push(match Memory::nullable(entry, 0)? {
-            Some(memory) => mirrors.reach(queue, &memory, entry.scalar(1), entry.scalar(2))?,
-            None => queue.device().allocate(0)?,
-        });
+    let mut weights = Vec::new();
+    for (slot, entry) in table.take(*slots).enumerate() {
+        let Some(memory) = Memory::nullable(entry, 0)? else {
+            bindings.push(queue.device().allocate(0)?);
+            continue;
+        };
+        bindings.push(mirrors.reach(queue, &memory, entry.scalar(1), entry.scalar(2))?);
+        if memory.has_weights() {
+            weights.resize(slot, None);
+            weights.push(Some((memory, entry.scalar(1))));
+        }
     }
     for memory in foreign {
         bindings.push(mirrors.reach(queue, memory, 0, WHOLE)?);
     }
     let submission = queue.submit(commands).bind(&bindings);
+    if !weights.is_empty() {
+        runtime.weight_check.check_types(&lock(&command_buffer.commands), &weights)?;
+    }
     mirrors.send(runtime, fences(args)?, submission)
 }

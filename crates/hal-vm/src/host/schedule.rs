@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::task::Poll;
 
-use hal_core::{Buffer, Device, Error, ErrorKind, Queue, Result, Submission, Timepoint, error};
+use hal_core::{Buffer, Device, Queue, Result, Submission, Timepoint, error};
 use smallvec::{SmallVec, smallvec};
 
 use super::fence::{Fence, Source};
@@ -28,12 +28,10 @@ pub(crate) struct Schedule {
     /// One for each of the program's devices. There is at least one.
     pub(super) queues: Vec<Queue>,
     pub(crate) watch: Watch,
-    /// What the next operation follows, and fails with.
+    /// The next operation waits for these, and fails if they do.
     frontier: Points,
     /// The end of the last call that wrote the model's state.
     state: Points,
-    /// Why no call can run again, once one was cut off while it wrote the state.
-    torn: Option<Error>,
     unordered: bool,
     pub(super) max_in_flight: Option<usize>,
     /// The ends of the latest calls that sent work, if their number is bounded.
@@ -73,7 +71,6 @@ impl Schedule {
             watch,
             frontier: Points::new(),
             state: Points::new(),
-            torn: None,
             unordered: false,
             max_in_flight,
             in_flight: VecDeque::new(),
@@ -96,7 +93,6 @@ impl Schedule {
     /// Forgets the last call, so that its failure is not this one's. The first queue keeps their
     /// order.
     pub(crate) fn begin_call(&mut self) -> Result<()> {
-        self.torn.clone().map_or(Ok(()), Err)?;
         self.watch.start();
         if let Some(most) = self.max_in_flight {
             self.wait_for_fewer_than(most)?;
@@ -124,28 +120,20 @@ impl Schedule {
         Ok(())
     }
 
-    /// Makes every later call fail if this one does. It stored results that it had not really
-    /// waited for, so after a failure the state would be garbage.
+    /// Makes every later call fail if this one's work does, since the state holds that work's results.
     pub(crate) fn note_state_written(&mut self) -> Result<()> {
         self.state = self.reached()?;
         Ok(())
     }
 
-    /// Makes every later call fail, since this one was cut off while it changed the state.
-    pub(crate) fn note_state_torn(&mut self, cause: &Error) {
-        let torn = cause.clone().context("an earlier call left the model's state half written");
-        self.torn = Some(torn.with_kind(ErrorKind::FailedPrecondition));
-    }
-
     /// Blocks until every call has ended. Fails if one that wrote the state did.
     pub(super) fn drain(&self) -> Result<()> {
-        self.torn.clone().map_or(Ok(()), Err)?;
         self.frontier.iter().for_each(|point| _ = point.wait());
         self.queue().barrier().send()?.wait()?;
         Timepoint::all(&self.state).wait()
     }
 
-    /// The moment at which all that was sent or followed so far has happened.
+    /// The timepoints at which all the work that was sent or awaited so far has finished.
     pub(crate) fn reached(&self) -> Result<Points> {
         self.merge(self.frontier.clone())
     }
@@ -166,7 +154,7 @@ impl Schedule {
         Ok(())
     }
 
-    /// Blocks for all that was followed, which the host must do before it touches a buffer.
+    /// Blocks until the frontier is reached. The host must do so before it touches a buffer.
     pub(super) fn synchronize(&self) -> Result<()> {
         self.watch.wait(&self.frontier)
     }
@@ -178,7 +166,7 @@ impl Schedule {
         source.points()
     }
 
-    /// A few timepoints that stand for all of `points`.
+    /// At most [`MAX_POINTS`] timepoints that are reached when all of `points` are.
     pub(super) fn merge(&self, points: Points) -> Result<Points> {
         if points.len() <= MAX_POINTS {
             return Ok(points);
@@ -187,7 +175,7 @@ impl Schedule {
         Ok(smallvec![merged.send()?])
     }
 
-    /// Sends an operation in its turn.
+    /// Sends an operation, after the frontier and its wait fence.
     pub(super) fn send<T: Sent>(
         &mut self,
         Fences { wait, signal }: Fences<'_>,

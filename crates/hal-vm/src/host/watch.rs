@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use hal_core::{ErrorKind, Result, Timepoint, ensure};
 
-/// How often a waiting call looks whether it has been stopped.
+/// How often a waiting call checks whether it has been stopped.
 const INTERVAL: Duration = Duration::from_millis(20);
 
 /// Stops a [`Model`](crate::Model)'s call from another thread.

@@ -36,7 +36,7 @@ fn walk<'a>(
 ) {
     let mut constants = vec![None; function.refs];
     let mut seen = vec![false; function.ops.len()];
-    // What the current path overwrote, and for each path still to go how much of that it shares.
+    // An undo log of the current path. Each pending path notes how much of the log it shares.
     let mut overwritten = Vec::new();
     let mut paths = vec![(0, 0)];
     while let Some((start, shared)) = paths.pop() {

@@ -19,7 +19,7 @@ pub(crate) trait Host {
     /// Calls one of its functions, which must return values of the types that were imported.
     fn call(&mut self, function: usize, args: Args<'_>) -> Result<Returned>;
 
-    /// Fails if the program must stop. It is asked at every call and on every turn of a loop.
+    /// Fails if the program must stop. It is asked at every call and on every iteration of a loop.
     fn check_interrupt(&self) -> Result<()>;
 }
 
@@ -52,7 +52,7 @@ pub(crate) struct Entry {
 pub(crate) struct Globals {
     bytes: Vec<u8>,
     pub(crate) refs: Vec<Ref>,
-    /// Set by every store.
+    /// Set by every store, and cleared when the call has succeeded.
     pub(crate) written: bool,
 }
 

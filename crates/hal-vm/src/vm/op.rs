@@ -27,7 +27,7 @@ pub(super) enum Op {
         inputs: [Scalar; 3],
         result: Scalar,
     },
-    /// Gives `options[index]`, or the last option if there is none such.
+    /// Gives `options[index]`, or the last option if the index is out of range.
     Choose {
         index: Operand,
         options: Box<[Operand]>,
@@ -58,7 +58,7 @@ pub(super) enum Op {
         import: usize,
         result: Operand,
     },
-    /// Follows `edges[index]`, or the last edge if there is none such.
+    /// Follows `edges[index]`, or the last edge if the index is out of range.
     Branch {
         index: Operand,
         edges: Box<[Edge]>,

@@ -14,7 +14,8 @@ use crate::generated::vmfb;
 
 const BYTECODE_VERSION: (u32, u32) = (17, 0);
 const RODATA_ALIGNMENT: usize = 64;
-const OPTIONAL_IMPORT: u32 = 2;
+/// The flag of an import or a dependency that may be missing.
+const OPTIONAL: u32 = 2;
 /// The most bytes of scalar globals, and the most reference globals.
 const MAX_GLOBALS: u32 = 1 << 24;
 /// The most references among a function's registers that an operand can name.
@@ -24,8 +25,9 @@ const MAX_REFS: u16 = 0x3fff;
 #[derive(Debug)]
 pub(crate) struct Program {
     pub(crate) name: String,
+    pub(crate) version: u32,
     pub(crate) exports: Vec<Export>,
-    /// The native modules that it needs, each with the oldest version that will do.
+    /// The modules that it requires, each with the oldest version that will do.
     pub(crate) dependencies: Vec<(String, u32)>,
     pub(super) declarations: Declarations,
     pub(super) functions: Vec<Function>,
@@ -85,6 +87,10 @@ impl Program {
         Self::read(module, file, external).map_err(malformed)
     }
 
+    pub(crate) fn export(&self, name: &str) -> Option<&Export> {
+        self.exports.iter().find(|export| export.name == name)
+    }
+
     pub(crate) fn imports(&self) -> &[ImportDeclaration] {
         &self.declarations.imports
     }
@@ -100,13 +106,15 @@ impl Program {
         };
         let functions = functions(module, &declarations)?;
         let exports = all(module.exports()).map(|entry| export(entry, module, &declarations));
+        let required = all(module.dependencies()).filter(|it| it.flags() & OPTIONAL == 0);
         let dependency = |it: vmfb::Dependency<'_>| (it.name().to_owned(), it.minimum_version());
         let (bytes, refs) = module.globals().map_or((0, 0), |it| (it.bytes(), it.refs()));
         ensure!(bytes.max(refs) <= MAX_GLOBALS, OutOfRange, "it has over {MAX_GLOBALS} globals");
         Ok(Self {
             name: module.name().to_owned(),
+            version: module.version(),
             exports: exports.collect::<Result<_>>()?,
-            dependencies: all(module.dependencies()).map(dependency).collect(),
+            dependencies: required.map(dependency).collect(),
             declarations,
             functions,
             global_bytes: bytes as usize,
@@ -116,7 +124,7 @@ impl Program {
 }
 
 impl ImportDeclaration {
-    /// Fails if some are repeated, which only IREE's own imports have.
+    /// Fails if the import is variadic, as only IREE's own are.
     pub(crate) fn inputs(&self) -> Result<Vec<ValueType>> {
         self.signature.fixed_inputs()
     }
@@ -166,7 +174,7 @@ fn import(entry: vmfb::Import<'_>) -> Result<ImportDeclaration> {
     Ok(ImportDeclaration {
         name: entry.name().to_owned(),
         convention: convention.to_owned(),
-        optional: entry.flags() & OPTIONAL_IMPORT != 0,
+        optional: entry.flags() & OPTIONAL != 0,
         signature: Signature::parse(convention)?,
     })
 }

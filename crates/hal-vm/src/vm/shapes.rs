@@ -36,7 +36,7 @@ pub(crate) struct Shapes {
 pub(crate) struct ShapeFinder<'a> {
     program: &'a Program,
     budget: usize,
-    /// What the function in hand asserts of its inputs, by their position.
+    /// What the current function asserts about its inputs, by their position.
     asserted: HashMap<usize, Fact>,
 }
 
@@ -193,7 +193,7 @@ impl Fact {
         if let Self::Bits(bits) = *self { Some(bits) } else { None }
     }
 
-    /// Keeps only what is true of `other` too. Returns whether that is less.
+    /// Keeps only what is true of `other` too. Returns whether anything was dropped.
     fn meet(&mut self, other: &Self) -> bool {
         let met = match (&*self, other) {
             (ours, theirs) if ours == theirs => return false,

@@ -97,7 +97,8 @@ fn a_view_must_fit_its_buffer(device: &Device) -> Result<()> {
 
 fn gather_places_parts_of_splats_and_data(device: &Device) -> Result<()> {
     let mut parameters = safetensors("", &[("word", &[f32::from_le_bytes([1, 2, 3, 4])])])?;
-    parameters.add_bytes("", include_bytes!("../fixtures/splats.irpa"))?;
+    parameters
+        .add("", &hal_weights::Weights::from_bytes(include_bytes!("../fixtures/splats.irpa"))?);
     let module = Module::new(IMPORTS)?;
     // SAFETY: `gather` dispatches nothing.
     let mut model = unsafe { module.loader(device).parameters(&parameters).load() }?;

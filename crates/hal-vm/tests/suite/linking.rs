@@ -1,8 +1,11 @@
 //! Imports that other modules and closures provide.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc;
 
-use hal_core::ErrorKind::{Aborted, Incompatible, InvalidArgument, Unsupported};
+use hal_core::ErrorKind::{
+    Aborted, FailedPrecondition, Incompatible, InvalidArgument, Unsupported,
+};
 use hal_core::{Device, Result, Semaphore, error};
 use hal_vm::{Model, Module, Tensor, Value};
 
@@ -11,6 +14,9 @@ use super::{assert_fails, call, load, tensor};
 super::tests![
     a_module_calls_a_library_whose_state_forks_copy,
     an_import_that_is_missing_or_differs_is_named,
+    a_library_that_is_too_old_is_refused,
+    the_last_fork_deinitializes_the_modules_in_reverse,
+    a_closure_that_fails_after_a_store_leaves_no_usable_state,
     a_closure_takes_and_returns_scalars,
     a_closure_between_kernels_need_not_block,
     a_call_after_a_closure_has_panicked_starts_afresh,
@@ -54,6 +60,65 @@ fn an_import_that_is_missing_or_differs_is_named(device: &Device) -> Result<()> 
     // SAFETY: neither has kernels.
     let loaded = unsafe { application.loader(device).link(&endless).load() };
     assert_fails(loaded, Incompatible, r#"calls "endless.spin" as "0r_r", but it takes []"#);
+    Ok(())
+}
+
+const SERVICE: &[u8] = include_bytes!("../fixtures/service-2.vmfb");
+
+/// Loads `client.vmfb` on `service`. Both call `note` with a number.
+fn load_client(
+    device: &Device,
+    service: &'static [u8],
+    note: impl Fn(i32) -> Result<()> + Send + Sync + 'static,
+) -> Result<Model> {
+    let client = Module::new(include_bytes!("../fixtures/client.vmfb"))?;
+    let loader =
+        client.loader(device).link(&Module::new(service)?).function("host.note", move |inputs| {
+            let &[Value::I32(number)] = inputs else { panic!("{inputs:?}") };
+            note(number).map(|()| Vec::new())
+        });
+    // SAFETY: neither has kernels.
+    unsafe { loader.load() }
+}
+
+fn a_library_that_is_too_old_is_refused(device: &Device) -> Result<()> {
+    let loaded = load_client(device, include_bytes!("../fixtures/service-1.vmfb"), |_| Ok(()));
+    assert_fails(
+        loaded,
+        Incompatible,
+        "needs version 2 of `service`, but the linked one is version 1",
+    );
+    Ok(())
+}
+
+fn the_last_fork_deinitializes_the_modules_in_reverse(device: &Device) -> Result<()> {
+    let (sender, notes) = mpsc::channel();
+    let model = load_client(device, SERVICE, move |number| {
+        sender.send(number).map_err(hal_core::Error::other)
+    })?;
+    let fork = model.fork(&device.queue(1))?;
+    drop(model);
+    assert_eq!(notes.try_iter().count(), 0);
+    drop(fork);
+    assert_eq!(Vec::from_iter(notes.try_iter()), [20, 10]);
+    Ok(())
+}
+
+fn a_closure_that_fails_after_a_store_leaves_no_usable_state(device: &Device) -> Result<()> {
+    for (input, cause) in
+        [(1, "half written: step: host.note: no"), (2, "half written: it panicked")]
+    {
+        let mut model = load_client(device, SERVICE, |number| match number {
+            1 => Err(error!(Aborted, "no")),
+            2 => std::panic::resume_unwind(Box::new(())),
+            _ => Ok(()),
+        })?;
+        model.call("step", &[0.into()])?;
+        let failed = catch_unwind(AssertUnwindSafe(|| model.call("step", &[input.into()])));
+        assert!(!matches!(failed, Ok(Ok(_))));
+        assert_fails(model.call("step", &[0.into()]), FailedPrecondition, cause);
+        assert_fails(model.fork(&device.queue(1)), FailedPrecondition, cause);
+    }
     Ok(())
 }
 

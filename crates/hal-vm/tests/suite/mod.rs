@@ -6,6 +6,7 @@ mod imports;
 mod limits;
 mod linking;
 mod state;
+mod weight_types;
 mod weights;
 
 use std::fmt::Debug;
@@ -13,6 +14,7 @@ use std::process::ExitCode;
 
 use hal_core::{Device, ErrorKind, Result};
 use hal_vm::{Element, Model, Module, Parameters, Tensor, Value};
+use hal_weights::Weights;
 use libtest_mimic::{Arguments, Trial};
 
 type Test = (&'static str, fn(&Device) -> Result<()>);
@@ -33,6 +35,7 @@ pub(crate) fn run(open: Option<fn() -> Result<Device>>) -> ExitCode {
         limits::TESTS,
         linking::TESTS,
         state::TESTS,
+        weight_types::TESTS,
         weights::TESTS,
     ];
     let trials = tests.concat().into_iter().map(|(name, test)| {
@@ -70,7 +73,8 @@ fn safetensors_file(tensors: &[(&str, &[f32])]) -> Vec<u8> {
 
 fn safetensors(scope: &str, tensors: &[(&str, &[f32])]) -> Result<Parameters> {
     let mut parameters = Parameters::new();
-    parameters.add_bytes(scope, safetensors_file(tensors)).map(|()| parameters)
+    parameters.add(scope, &Weights::from_bytes(safetensors_file(tensors))?);
+    Ok(parameters)
 }
 
 /// Calls `function` and reads its first output.

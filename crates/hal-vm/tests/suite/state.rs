@@ -90,7 +90,11 @@ fn a_missing_or_short_parameter_is_named(device: &Device) -> Result<()> {
     assert_fails(load(Parameters::new()), NotFound, "no parameter file was given");
     assert_fails(load(safetensors("model", &[("scale", &SCALE)])?), NotFound, r#""bias""#);
     let short = safetensors("model", &[("scale", &SCALE[..3]), ("bias", &BIAS)])?;
-    assert_fails(load(short), OutOfRange, r#""scale" has 12 bytes, but needs 16"#);
+    assert_fails(
+        load(short),
+        OutOfRange,
+        r#""scale" has 12 bytes of F32 [3], but the module reads 16"#,
+    );
     Ok(())
 }
 

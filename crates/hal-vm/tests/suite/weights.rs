@@ -1,15 +1,15 @@
 //! Weights that are shared, mapped or of the wrong size, and modules from earlier compilers.
 
-use hal_core::{Device, MemoryKind, Result};
+use hal_core::{Device, ErrorKind, MemoryKind, Result};
 use hal_vm::{Model, Module, Parameters};
 
-use super::{call, safetensors, safetensors_file, tensor};
+use super::{assert_fails, call, safetensors, safetensors_file, tensor};
 
 super::tests![
     modules_from_each_compiler_share_one_copy_of_a_weight,
     weights_of_one_name_from_different_files_stay_apart,
     a_file_is_mapped_on_the_cpu_and_copied_elsewhere,
-    a_weight_longer_than_is_read_gets_a_warning,
+    a_weight_longer_than_is_read_is_refused_unless_that_is_allowed,
 ];
 
 const WEIGHTY: [&[u8]; 3] = [
@@ -57,7 +57,8 @@ fn weights_of_one_name_from_different_files_stay_apart(device: &Device) -> Resul
     let common = Parameters::new();
     let models = [10.0, 20.0].map(|value| {
         let mut parameters = common.clone();
-        parameters.add_bytes("model", safetensors_file(&[("table", &vec![value; LEN])]))?;
+        let file = safetensors_file(&[("table", &vec![value; LEN])]);
+        parameters.add("model", &hal_weights::Weights::from_bytes(file)?);
         load(device, WEIGHTY[0], &parameters)
     });
     let [first, second] = models;
@@ -77,15 +78,18 @@ fn a_file_is_mapped_on_the_cpu_and_copied_elsewhere(device: &Device) -> Result<(
     Ok(())
 }
 
-fn a_weight_longer_than_is_read_gets_a_warning(device: &Device) -> Result<()> {
-    let warnings = |len| {
-        let parameters = safetensors("model", &[("table", &vec![1.0; len]), ("unused", &[1.0])])?;
-        load(device, WEIGHTY[0], &parameters).map(|model| model.warnings())
-    };
-    assert_eq!(warnings(LEN)?, [""; 0]);
-    let [warning] = &warnings(LEN + 1)?[..] else { panic!("not one warning") };
-    let start =
+fn a_weight_longer_than_is_read_is_refused_unless_that_is_allowed(device: &Device) -> Result<()> {
+    let weights = |len| safetensors("model", &[("table", &vec![1.0; len]), ("unused", &[1.0])]);
+    assert_eq!(load(device, WEIGHTY[0], &weights(LEN)?)?.warnings(), [""; 0]);
+    let long = weights(LEN + 1)?;
+    let cause =
         r#"parameter "table" has 1048580 bytes of F32 [262145], but the module reads 1048576"#;
-    assert!(warning.starts_with(start), "{warning}");
+    assert_fails(load(device, WEIGHTY[0], &long), ErrorKind::InvalidArgument, cause);
+
+    let module = Module::new(WEIGHTY[0])?;
+    // SAFETY: the fixture is our own.
+    let model =
+        unsafe { module.loader(device).parameters(&long).allow_mismatched_parameters().load() }?;
+    assert_eq!(model.warnings(), [cause]);
     Ok(())
 }

@@ -34,8 +34,8 @@ impl Format {
         match start {
             [b'I', b'R', b'P', b'A', ..] => Some(Self::Irpa),
             [b'G', b'G', b'U', b'F', ..] => Some(Self::Gguf),
-            // The zeros are the top of the header's size, which text cannot imitate.
-            [_, _, _, _, 0, 0, 0, 0, b'{' | b' ' | b'\t' | b'\r' | b'\n', ..] => {
+            // The header's size is under 256 MiB, which tells it from text and from other magic numbers.
+            [_, _, _, 0..16, 0, 0, 0, 0, b'{' | b' ' | b'\t' | b'\r' | b'\n', ..] => {
                 Some(Self::Safetensors)
             }
             _ => None,
