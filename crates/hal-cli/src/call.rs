@@ -44,7 +44,7 @@ pub(crate) struct Args {
     tolerance: Tolerance,
 }
 
-/// A call whose flags and files have been checked, which takes no device.
+/// A call whose flags and files have been checked. That needs no device.
 pub(crate) struct Call<'a> {
     args: &'a Args,
     pub(crate) modules: Modules,
@@ -84,7 +84,7 @@ impl<'a> Call<'a> {
         Ok(Self { args, function: function.clone(), modules, inputs, expected })
     }
 
-    /// Moves the inputs to `device`, leaving none here.
+    /// Moves the inputs to `device`, and frees the host's copies.
     pub(crate) fn upload(&mut self, device: &Device) -> Result<Vec<Value>> {
         let inputs = self.inputs.drain(..).zip(self.function.inputs()).enumerate();
         let values = inputs.map(|(index, (array, &ty))| {

@@ -18,8 +18,8 @@ pub(crate) fn registry() -> Registry {
 
 /// Opens the device at `chosen`, or else the first of `candidates` that opens, and says which.
 ///
-/// `adjust` has the last word on each URI. `load` puts the code on the device, and if that is not for
-/// a candidate, the next one is tried.
+/// `adjust` may edit each URI before it is opened. `load` puts the code on the device. If the code was
+/// not compiled for a candidate, the next one is tried.
 pub(crate) fn open<T>(
     chosen: Option<&str>,
     candidates: &[&str],

@@ -1,4 +1,4 @@
-//! Changes to files that last only if they are completed.
+//! Writing files atomically: an unfinished write leaves the old contents.
 
 use std::fs::{self, File};
 use std::io;
@@ -47,7 +47,7 @@ impl Draft {
         Ok(Self { pending: Pending::Growth { from: file.metadata()?.len() }, file })
     }
 
-    /// The one name of the file that `path` leads to, which need not exist.
+    /// The canonical name of the file that `path` leads to, which need not exist.
     pub(crate) fn destination(path: &Path) -> io::Result<PathBuf> {
         match fs::canonicalize(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => match fs::read_link(path) {

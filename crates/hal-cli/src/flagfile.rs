@@ -24,19 +24,23 @@ pub(crate) fn expand(args: impl IntoIterator<Item = OsString>) -> Result<Vec<OsS
         };
         files += 1;
         ensure!(files <= MAX_FILES, "over {MAX_FILES} flag files; does {path:?} include itself?");
-        let flags = fs::read_to_string(&path).map_err(Into::into).and_then(|text| parse(&text));
+        let flags = fs::read(&path).map_err(Into::into).and_then(|bytes| parse(&bytes));
         pending.extend(flags.with_context(|| format!("flag file {path:?}"))?.into_iter().rev());
     }
     Ok(expanded)
 }
 
-fn parse(text: &str) -> Result<Vec<OsString>> {
+fn parse(bytes: &[u8]) -> Result<Vec<OsString>> {
+    // This follows a byte order mark, and turns invalid bytes into U+FFFD, which a comment may hold.
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     let mut flags = Vec::new();
-    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+    let lines = text.lines().flat_map(|line| line.split('\r'));
     for (number, line) in (1..).zip(lines.map(str::trim)) {
+        ensure!(!line.contains('\0'), "line {number} is not UTF-8: save the file as UTF-8");
         if line.is_empty() || line.starts_with('#') || line.starts_with("//") {
             continue;
         }
+        ensure!(!line.contains('\u{fffd}'), "line {number} is not UTF-8: save the file as UTF-8");
         if !line.starts_with("--") {
             bail!("line {number} is neither a --flag=value nor a # comment");
         }
@@ -62,7 +66,14 @@ mod tests {
     #[test]
     fn any_editors_file_reads_like_a_clean_one() {
         let text = "\u{feff}# why\r\n\r\n  --input = \"2xf32=1 2\" \r\n// how\r--profile";
-        assert_eq!(parse(text).unwrap(), ["--input=2xf32=1 2", "--profile"]);
+        let utf16 = |to_bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(to_bytes).collect();
+        let latin1 = [b"# caf\xe9\n", &text.as_bytes()[3..]].concat();
+        for file in [text.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), latin1] {
+            assert_eq!(parse(&file).unwrap(), ["--input=2xf32=1 2", "--profile"]);
+        }
+        for file in [&b"--input=@caf\xe9.npy"[..], &utf16(u16::to_le_bytes)[2..]] {
+            assert!(parse(file).unwrap_err().to_string().contains("line 1 is not UTF-8"));
+        }
     }
 
     #[test]

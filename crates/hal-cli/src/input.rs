@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use hal_vm::ElementType;
 
 use crate::array::{Array, ArrayType, Source, npy, text};
-use crate::terminal::note;
+use crate::terminal::{abbreviate, note};
 
 /// Parses `specs` in order. `(null)` and `(ignored)` give `None`.
 ///
@@ -22,20 +22,19 @@ pub(crate) fn parse(
     let mut parser = Parser::default();
     for spec in specs {
         let result = parser.push(spec.trim(), scalar_type(parser.values.len()));
-        result.with_context(|| format!("{flag}={}", abbreviate(spec)))?;
+        result.with_context(|| format!("{flag}={}", abbreviate(spec, 200)))?;
     }
     for (path, file) in parser.files.iter().filter(|(_, file)| file.is_partly_read()) {
-        let File { furthest: read, size, .. } = file;
+        let File { furthest: read, size, is_npy, .. } = file;
+        // A raw file has no type, so its size is the only sign of a wrong one.
+        ensure!(
+            *is_npy,
+            "{flag} uses only {read} of the {size} bytes in {path}: check its shape and type, or \
+             cut it with `head -c {read}`"
+        );
         note!("warning: {flag} used only {read} of the {size} bytes in {path}");
     }
     Ok(parser.values)
-}
-
-fn abbreviate(spec: &str) -> String {
-    match spec.char_indices().nth(200) {
-        Some((end, _)) => format!("{}...", &spec[..end]),
-        None => spec.to_owned(),
-    }
 }
 
 #[derive(Default)]
@@ -55,7 +54,7 @@ impl<'a> Parser<'a> {
                 self.values.push(None);
                 return Ok(());
             }
-            _ if spec.starts_with('*') && npy::is_named_so(Path::new(spec)) => {
+            _ if spec.starts_with('*') && npy::has_extension(Path::new(spec)) => {
                 while self.file(spec)?.left() > 0 {
                     let array = npy::take(self.file(spec)?)?;
                     self.values.push(Some(array));

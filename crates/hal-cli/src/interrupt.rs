@@ -13,8 +13,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 static DEFERRED: Mutex<()> = Mutex::new(());
 
-/// On a signal, runs `last_words` on another thread, and then dies of that signal.
-pub(crate) fn handle(last_words: impl FnOnce() + Send + 'static) -> io::Result<()> {
+/// On a signal, runs `clean_up` on another thread, and then dies of that signal.
+pub(crate) fn handle(clean_up: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let is_dying = Arc::new(AtomicBool::new(false));
     let received = Arc::new(AtomicUsize::new(0));
     for signal in [SIGINT, SIGTERM] {
@@ -27,7 +27,7 @@ pub(crate) fn handle(last_words: impl FnOnce() + Send + 'static) -> io::Result<(
             thread::sleep(POLL_INTERVAL);
         }
         let _for_good = defer();
-        last_words();
+        clean_up();
         let _ = low_level::emulate_default_handler(received.load(Ordering::SeqCst) as i32);
         process::abort()
     };

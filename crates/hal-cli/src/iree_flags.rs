@@ -48,7 +48,6 @@ const OF_BOTH_TOOLS: &[(&str, Treatment)] = &[
     ("hip_", OTHER_DRIVER),
     ("instrument_file", Refused("hal does not read a module's instruments; use --profile")),
     ("module_mode", Ignored("a module is always read into memory")),
-    ("parameter_mode", Ignored("weights are always streamed to a GPU, and mapped on the CPU")),
     ("print_device_statistics", Rewritten(|value| Ok(when_on(value, &["--profile"])))),
     ("task_abort_on_failure", Ignored("a failure always ends the command with status 1")),
     ("task_", THREADS),

@@ -68,7 +68,7 @@ fn write_files(arrays: &[(&Output, &Stored)]) -> Result<()> {
 /// A `.npy` file gets the array's shape and type too, and any other only its bytes.
 fn write_array(draft: &Draft, path: &Path, array: &Stored) -> Result<()> {
     let mut file = draft.file();
-    if npy::is_named_so(path) {
+    if npy::has_extension(path) {
         file.write_all(&npy::header(array.ty())?)?;
     }
     array.pieces().try_for_each(|piece| Ok(file.write_all(&piece?)?))

@@ -1,10 +1,12 @@
 //! From a module's file to a model on a device: what `run`, `bench` and `check` share.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use hal_core::{Device, MemoryKind};
 use hal_vm::{Function, Model, Module, Outputs, Parameters};
+use hal_weights::Weights;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::device::{self, Uri};
@@ -24,6 +26,12 @@ pub(crate) struct Args {
     /// Weights: an .irpa, .safetensors or .gguf file, or a sharded checkpoint. May be repeated.
     #[arg(long, value_name = "[SCOPE=]PATH")]
     parameters: Vec<String>,
+    /// Whether the CPU copies weights, or maps their files, which then must not change.
+    #[arg(long = "parameter_mode", value_name = "MODE", default_value = "file")]
+    parameter_mode: ParameterMode,
+    /// Only warn of a weight that is too long, or that a kernel reads as another type.
+    #[arg(long)]
+    allow_mismatched_parameters: bool,
     /// Let each kernel start while the one before it ends, on GPUs that can.
     #[arg(long)]
     early_launch: bool,
@@ -38,6 +46,14 @@ pub(crate) struct Args {
     default_gpu: Option<u32>,
 }
 
+/// `file` and `preload` are the names in IREE's tools.
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum ParameterMode {
+    #[value(alias = "preload")]
+    File,
+    Mmap,
+}
+
 pub(crate) fn seconds(text: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
@@ -47,9 +63,17 @@ impl Args {
     pub(crate) fn load(&self, modules: &Modules, queues: usize) -> Result<Model> {
         let mut parameters = Parameters::new();
         for spec in &self.parameters {
-            let (scope, path) = spec.split_once('=').unwrap_or(("", spec));
-            // SAFETY: like any tool that maps its inputs, we rely on the user to leave them alone.
-            unsafe { parameters.map_file(scope, path) }?;
+            // A path may have a `=` of its own, as in `epoch=3.safetensors`.
+            let scoped = spec
+                .split_once('=')
+                .filter(|(_, path)| Path::new(path).exists() || !Path::new(spec).exists());
+            let (scope, path) = scoped.unwrap_or(("", spec));
+            let weights = match self.parameter_mode {
+                ParameterMode::File => Weights::open(path),
+                // SAFETY: by choosing this mode, the user promises to leave the files alone.
+                ParameterMode::Mmap => unsafe { Weights::map(path) },
+            };
+            parameters.add(scope, &weights?);
         }
 
         let mut targets = modules.all().map(Module::targets).rfind(|targets| !targets.is_empty());
@@ -63,7 +87,7 @@ impl Args {
         };
         let initialize = |devices: &[Device]| self.initialize(modules, &parameters, devices);
 
-        // If the last device will do, it overrides the others.
+        // If the module can run on the last device alone, that one overrides the others.
         let (last, earlier) = self.device.split_last().unzip();
         let earlier = earlier.unwrap_or_default();
         let on_all = |last: Device, alone: anyhow::Error| {
@@ -105,6 +129,9 @@ impl Args {
         if self.early_launch {
             loader = loader.early_launch();
         }
+        if self.allow_mismatched_parameters {
+            loader = loader.allow_mismatched_parameters();
+        }
         if let Some(timeout) = self.timeout {
             loader = loader.timeout(timeout);
         }
@@ -120,7 +147,7 @@ impl Args {
         self.timeout.map_or_else(|| outputs.wait(), |timeout| outputs.wait_timeout(timeout))
     }
 
-    /// Does so only if `--print_statistics` asks.
+    /// Prints the device's memory use, if `--print_statistics` asks for it.
     pub(crate) fn print_statistics(&self, device: &Device) {
         if self.print_statistics != Some(true) {
             return;
@@ -155,7 +182,7 @@ mod collectives {
 
     use crate::device::Uri;
 
-    /// Unless the user named a GPU, the ranks on a host take its GPUs in turn.
+    /// Unless the user named a GPU, the ranks on a host get its GPUs round-robin.
     pub(super) fn choose_device(uri: &mut Uri) -> Result<()> {
         if uri.driver == "cuda" && uri.device.is_empty() {
             let gpus = cuda_hal::driver().devices()?.len().max(1);

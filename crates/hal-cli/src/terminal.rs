@@ -33,6 +33,14 @@ pub(crate) fn line(text: &str) -> String {
     line + "\n"
 }
 
+/// The first `limit` characters of `text`, and `...` if there are more.
+pub(crate) fn abbreviate(text: &str, limit: usize) -> String {
+    match text.char_indices().nth(limit) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
 /// A size in the largest binary unit that it reaches.
 pub(crate) fn bytes(size: u64) -> String {
     let power = size.max(1).ilog(1024);

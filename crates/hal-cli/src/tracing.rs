@@ -42,7 +42,7 @@ enum Detail {
 /// A trace under way.
 struct Running {
     trace: Trace,
-    /// If `--trace` names a file that exists: its successor, and its name.
+    /// If `--trace` names a file that exists: its replacement, and its name.
     replacement: Option<(Draft, PathBuf)>,
     advisor: Option<Advisor>,
 }

@@ -74,8 +74,10 @@ fn files_written_by_one_run_feed_the_next() {
         .prints("=[11 22 33][44 55 66]\n");
     assert_eq!(sandbox.read("sum.bin"), floats(&[12., 24., 36., 48., 60., 72.]));
 
-    let ran = sandbox.hal(&format!("{ADD} --input=2x3xf32=@in.bin --input=2x3xf32")).prints("EXEC");
-    assert_eq!(ran.stderr, "warning: --input used only 24 of the 48 bytes in in.bin\n");
+    let partly = |input| sandbox.hal(&format!("{ADD} --input={input} --input=2x3xf32"));
+    partly("2x3xf32=@in.bin").refuses("--input uses only 24 of the 48 bytes in in.bin");
+    let ran = partly("@both.npy").prints("EXEC");
+    assert_eq!(ran.stderr, "warning: --input used only 152 of the 304 bytes in both.npy\n");
     sandbox
         .hal(&format!("{ADD} --input=2x3xf32=@both.npy --input=2x3xf32"))
         .refuses("write just @both.npy");

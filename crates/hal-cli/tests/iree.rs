@@ -4,6 +4,7 @@
 mod common;
 
 use common::{Sandbox, safetensors};
+use serde_json::json;
 
 macro_rules! files {
     ($($name:literal from $folder:literal,)*) => {
@@ -39,7 +40,7 @@ fn flags_that_only_tune_are_ignored_with_a_warning() {
     let flags = "cuda_use_streams=true cuda_allow_inline_execution cuda_async_allocations=false \
         cuda_tracing=0 cuda_default_index_from_mpi hip_dylib_path=x vulkan_tracing=true \
         task_abort_on_failure task_worker_spin_us=5 task_topology_group_count=1 module_mode=mmap \
-        parameter_mode=preload device_allocator=caching device_lead_allocator=0 \
+        device_allocator=caching device_lead_allocator=0 \
         device_replay_file_policy=reference device_profiling_filter_queue=-1 device_capture_file=";
     let sandbox = sandbox();
     let line: String = flags.split(' ').map(|flag| format!(" --{flag}")).collect();
@@ -191,8 +192,17 @@ fn weights_come_from_gguf_or_a_folder_and_a_wrong_size_is_named() {
         assert_eq!(sandbox.hal(&format!("{weigh}{path}")).prints("4xf32=2 4 6 8").stderr, "");
     }
     sandbox.write("long", safetensors("weights", &[1.0; 8]));
-    let ran = sandbox.hal(&format!("{weigh}long")).prints("4xf32=2 2 2 2");
-    assert!(ran.stderr.starts_with(r#"warning: parameter "weights" has 32 bytes of F32 [8], but"#));
+    let cause = r#"parameter "weights" has 32 bytes of F32 [8], but the module reads 16"#;
+    sandbox.hal(&format!("{weigh}long")).refuses(cause);
+    let ran = sandbox.hal(&format!("{weigh}long --allow-mismatched-parameters")).prints("=2 2 2 2");
+    assert_eq!(ran.stderr, format!("warning: {cause}\n"));
+
+    sandbox.write("epoch=3", safetensors("weights", &[2.0; 4]));
+    for mode in ["file", "preload", "mmap"] {
+        sandbox.hal(&format!("{weigh}epoch=3 --parameter_mode={mode}")).prints("=4 4 4 4");
+    }
+    let unscoped = weigh.replace("model=", "epoch=3");
+    sandbox.hal(&unscoped).refuses(r#"only for the scopes [""]"#);
 }
 
 #[test]
@@ -209,4 +219,30 @@ fn inspect_lists_weights_of_every_format() {
         .prints("quantized  Q8_0 [3, 32]");
     sandbox.write("pointer.safetensors", "version https://git-lfs.github.com/spec/v1\n");
     sandbox.hal("inspect pointer.safetensors").refuses("git lfs pull");
+    sandbox.write("pytorch_model.bin", b"PK\x03\x04...archive/data.pkl");
+    sandbox.hal("inspect pytorch_model.bin").refuses("PyTorch");
+}
+
+#[test]
+fn inspect_shortens_metadata_and_gives_all_of_it_as_json() {
+    let sandbox = sandbox();
+    let ran = sandbox.hal("inspect model.gguf --json").prints("");
+    let report: serde_json::Value = serde_json::from_str(&ran.stdout).unwrap();
+    assert_eq!(report["metadata"]["tokenizer.ggml.tokens"], json!(["a", [255]]));
+    assert_eq!(report["metadata"]["tokenizer.ggml.scores"], json!([0.5, "-inf"]));
+    assert_eq!(report["metadata"]["uint64"], u64::MAX);
+    assert_eq!(report["tensors"][1]["shape"], json!([3, 32]));
+
+    let template = "\u{9b}x".repeat(1000);
+    let table = json!({"dtype": "U8", "shape": [1], "data_offsets": [0, 1]});
+    let header = json!({"__metadata__": {"head": "table", "template": template}, "table": table})
+        .to_string();
+    sandbox.write("tied", [&header.len().to_le_bytes(), header.as_bytes(), &[0]].concat());
+    let ran = sandbox.hal("inspect tied").prints("2 parameters, 1 B").prints("(tied to table)");
+    assert!(ran.stdout.contains(r#"template = "\u009bx"#) && ran.stdout.len() < 500, "{ran:#?}");
+    let ran = sandbox.hal("inspect tied --json").prints("");
+    let report: serde_json::Value = serde_json::from_str(&ran.stdout).unwrap();
+    assert_eq!(report["metadata"]["template"], template);
+    assert_eq!(report["tensors"][0]["tied_to"], "table");
+    sandbox.hal("inspect calls.vmfb --json").refuses("only for weights");
 }

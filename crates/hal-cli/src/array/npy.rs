@@ -13,26 +13,26 @@ const ALIGNMENT: usize = 64;
 /// NumPy itself refuses more than 10,000 bytes.
 const MAX_HEADER: u32 = 1 << 20;
 
-/// NumPy's codes for the types that it shares with IREE.
-const TYPES: [(&str, ElementType); 14] = [
-    ("b1", ElementType::BOOL),
-    ("i1", ElementType::I8),
-    ("i2", ElementType::I16),
-    ("i4", ElementType::I32),
-    ("i8", ElementType::I64),
-    ("u1", ElementType::U8),
-    ("u2", ElementType::U16),
-    ("u4", ElementType::U32),
-    ("u8", ElementType::U64),
-    ("f2", ElementType::F16),
-    ("f4", ElementType::F32),
-    ("f8", ElementType::F64),
-    ("c8", ElementType::COMPLEX64),
-    ("c16", ElementType::COMPLEX128),
+/// The types that NumPy shares with IREE: the code that NumPy writes, then others that it reads.
+const TYPES: [(&str, &[&str], ElementType); 14] = [
+    ("b1", &["?", "bool"], ElementType::BOOL),
+    ("i1", &["b", "int8"], ElementType::I8),
+    ("i2", &["h", "int16"], ElementType::I16),
+    ("i4", &["i", "int32"], ElementType::I32),
+    ("i8", &["q", "int64"], ElementType::I64),
+    ("u1", &["B", "uint8"], ElementType::U8),
+    ("u2", &["H", "uint16"], ElementType::U16),
+    ("u4", &["I", "uint32"], ElementType::U32),
+    ("u8", &["Q", "uint64"], ElementType::U64),
+    ("f2", &["e", "float16"], ElementType::F16),
+    ("f4", &["f", "float32"], ElementType::F32),
+    ("f8", &["d", "float64"], ElementType::F64),
+    ("c8", &["F", "complex64"], ElementType::COMPLEX64),
+    ("c16", &["D", "complex128"], ElementType::COMPLEX128),
 ];
 
 /// Whether `path` ends in `.npy`, in any case.
-pub(crate) fn is_named_so(path: &Path) -> bool {
+pub(crate) fn has_extension(path: &Path) -> bool {
     path.extension().is_some_and(|end| end.eq_ignore_ascii_case("npy"))
 }
 
@@ -40,17 +40,19 @@ pub(crate) fn is_named_so(path: &Path) -> bool {
 pub(crate) fn take(file: &mut impl Source) -> Result<Array> {
     let header = &take_header(file)?;
     let descr = field(header, "descr")?;
-    let (order, code) = descr.trim_matches(['\'', '"']).split_at_checked(1).unwrap_or_default();
-    let Some(element) = element_type(code).filter(|_| "<>|=".contains(order)) else {
+    let code = descr.trim_start_matches('u').trim_matches(['\'', '"']);
+    let Some(element) = element_type(code.strip_prefix(['<', '>', '|', '=']).unwrap_or(code))
+    else {
         bail!("NumPy's type {descr} is not supported: only booleans and plain numbers are");
     };
     let shape = field(header, "shape")?;
     let sizes = shape.split(['(', ',', ')']).map(str::trim).filter(|size| !size.is_empty());
-    let sizes = sizes.map(str::parse).collect::<Result<_, _>>();
+    // Python 2 wrote `3L`.
+    let sizes = sizes.map(|size| size.trim_end_matches('L').parse()).collect::<Result<_, _>>();
     let shape = sizes.with_context(|| format!("bad shape {shape}"))?;
 
     let mut array = Array::take(ArrayType { shape, element }, file)?;
-    if order == ">" {
+    if code.starts_with('>') {
         let width = array.ty.components().0.bits() / 8;
         array.bytes.chunks_exact_mut(width).for_each(<[u8]>::reverse);
     }
@@ -66,10 +68,11 @@ fn element_type(code: &str) -> Option<ElementType> {
     match code {
         // ml_dtypes saves this one as a float, and its other types as plain bytes.
         "f1" => "f8E5M2".parse().ok(),
+        "bfloat16" => Some(ElementType::BF16),
         _ if code.starts_with('V') => {
             format!("*{}", code[1..].parse::<u8>().ok()?.checked_mul(8)?).parse().ok()
         }
-        _ => TYPES.iter().find(|entry| entry.0 == code).map(|entry| entry.1),
+        _ => TYPES.iter().find(|it| it.0 == code || it.1.contains(&code)).map(|it| it.2),
     }
 }
 
@@ -90,7 +93,7 @@ fn take_header(file: &mut impl Source) -> Result<String> {
     ensure!(size <= MAX_HEADER, "a .npy header of {size} bytes is over the limit of {MAX_HEADER}");
     let header = take_up_to(file, size)?;
     ensure!(header.len() == size as usize, "truncated .npy header");
-    String::from_utf8(header).context("damaged .npy header")
+    Ok(String::from_utf8_lossy(&header).into_owned())
 }
 
 fn take_up_to(file: &mut impl Source, count: u32) -> Result<Vec<u8>> {
@@ -135,8 +138,8 @@ pub(crate) fn header(ty: &ArrayType) -> Result<Vec<u8>> {
         kind => kind,
     };
     let is_same = |other: ElementType| other.kind() == kind && other.matches(ty.element);
-    let code = match (TYPES.iter().find(|entry| is_same(entry.1)), ty.element_size()) {
-        (Some(&(code, _)), _) => code.to_owned(),
+    let code = match (TYPES.iter().find(|entry| is_same(entry.2)), ty.element_size()) {
+        (Some(&(code, ..)), _) => code.to_owned(),
         (None, Some(size)) if matches!(kind, ElementKind::Float | ElementKind::Opaque) => {
             format!("V{size}")
         }
@@ -181,6 +184,22 @@ mod tests {
             assert_eq!(take(&mut file).unwrap(), array(text).unwrap());
         }
         assert!(file.is_empty());
+    }
+
+    #[test]
+    fn headers_from_other_writers_are_read_as_numpy_reads_them() {
+        for header in [
+            "{'descr': '<f4', 'fortran_order': False, 'shape': (1L, 2L), }",
+            "{u'descr': u'<f4', u'fortran_order': False, u'shape': (1, 2)}",
+            r#"{"shape":(1,2,),"fortran_order":False,"descr":"f4"}"#,
+            "{'descr': '=f', 'fortran_order': True, 'shape': ( 1 , 2 )}\r\n",
+            "{\n  'descr': 'float32',\n  'shape': (1, 2),\n  'fortran_order': False\n}",
+        ] {
+            let size = (header.len() as u16).to_le_bytes();
+            let data = [1.5f32, -2.0].map(f32::to_le_bytes).concat();
+            let file = [MAGIC, &[1, 0], &size, header.as_bytes(), &data].concat();
+            assert_eq!(take(&mut &file[..]).unwrap(), array("1x2xf32=1.5 -2").unwrap(), "{header}");
+        }
     }
 
     #[test]

@@ -42,8 +42,8 @@ fn parse_numbers(ty: ArrayType, size: usize, words: &[&str]) -> Result<Array> {
     repeat(ty, &values)
 }
 
-/// What IREE's tools take for a type that they have no numbers for: `size` bytes to a word, in
-/// hexadecimal. `None` if the type or the words are not such.
+/// Parses hexadecimal words of `size` bytes, which IREE's tools use for types that they cannot write
+/// as numbers. `None` for other types or other words.
 fn parse_hex(ty: &ArrayType, size: usize, words: &[&str]) -> Option<Result<Array>> {
     let has_numbers = !matches!(ty.element.kind(), ElementKind::Opaque | ElementKind::Complex)
         && matches!(ty.element.bits(), 8 | 16 | 32 | 64);
@@ -133,7 +133,7 @@ fn parse_float(element: ElementType, word: &str) -> Result<u64> {
     Ok(bits)
 }
 
-/// The 8-bit float that is nearest to `value`, and of two such the even one.
+/// The 8-bit float that is nearest to `value`, with ties going to the even one.
 fn nearest_byte(element: ElementType, value: f64) -> Result<u8> {
     let decode = |byte: u8| element.to_f64(&[byte]).unwrap_or(f64::NAN);
     let is_same =

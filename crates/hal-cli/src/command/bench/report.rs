@@ -17,7 +17,7 @@ pub(super) struct Report<'a> {
 
 pub(super) struct Repetition {
     pub(super) elapsed: Duration,
-    /// Of every caller's calls. There is at least one.
+    /// The latencies of every caller's calls. There is at least one.
     pub(super) latencies: Vec<Duration>,
 }
 
@@ -95,7 +95,7 @@ fn percentile(sorted: &[Duration], percent: usize) -> Duration {
     sorted[(sorted.len() * percent).div_ceil(100).saturating_sub(1)]
 }
 
-/// That of a sample, which takes at least two values.
+/// The sample standard deviation, which needs at least two values.
 fn standard_deviation(values: &[f64]) -> Option<f64> {
     let count = values.len() as f64;
     let mean = values.iter().sum::<f64>() / count;

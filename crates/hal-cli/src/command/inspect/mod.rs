@@ -1,11 +1,13 @@
 //! `hal inspect`.
 
-use std::fs::File;
+mod weights;
+
+use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use hal_core::{KernelInfo, Param};
+use anyhow::{Context, Result, ensure};
+use hal_core::{ErrorKind, KernelInfo, Param};
 use hal_vm::Module;
 use hal_weights::{Format, Weights};
 
@@ -18,53 +20,50 @@ pub(crate) struct Args {
     /// A CUDA executable, a CPU library, a .vmfb module, or weights: an .irpa, .safetensors or
     /// .gguf file, or a sharded checkpoint's index or folder.
     file: PathBuf,
-    /// List the kernels of CPU libraries too. They tell only when their code is run.
+    /// List the kernels of CPU libraries too. That runs their code.
     #[arg(long)]
     trust: bool,
+    /// Print a checkpoint's tensors and all of its metadata as JSON.
+    #[arg(long)]
+    json: bool,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let path = || args.file.display().to_string();
-    if args.file.is_dir() || has_extension(&args.file, &["json"]) {
-        return weights(&args.file);
+    // Weights come first, because they can be too large to read into memory.
+    let not_weights = match Weights::open(&args.file) {
+        Ok(weights) if args.json => return weights::print_json(&weights),
+        Ok(weights) => return weights::print(&weights),
+        Err(error) => error,
+    };
+    if not_weights.kind() == ErrorKind::Unsupported || starts_like_weights(&args.file) {
+        return Err(not_weights.into());
     }
-    // Weights can be larger than memory, so look before reading on.
-    let mut file = File::open(&args.file).with_context(path)?;
-    let mut contents = Vec::new();
-    file.by_ref().take(16).read_to_end(&mut contents).with_context(path)?;
-    if Format::detect(&contents).is_some() {
-        return weights(&args.file);
-    }
-    file.read_to_end(&mut contents).with_context(path)?;
-    let is_module = contents.starts_with(b"PK") || contents.get(8..12) == Some(b"IREE");
-    if is_module {
-        module(args, &Module::new(contents).with_context(path)?)
-    } else {
-        // What is named like weights has a better reason why it is not.
-        executable(args, &contents).with_context(path).or_else(|error| {
-            let is_named_so = has_extension(&args.file, &["safetensors", "gguf", "irpa"]);
-            if is_named_so { weights(&args.file) } else { Err(error) }
-        })
-    }
+    let is_named_like_weights =
+        args.file.is_dir() || has_extension(&args.file, &["safetensors", "gguf", "irpa", "json"]);
+    let show_code = || {
+        let contents = fs::read(&args.file)?;
+        ensure!(!args.json, "--json is only for weights");
+        match contents.starts_with(b"PK") || contents.get(8..12) == Some(b"IREE") {
+            true => module(args, &Module::new(contents)?),
+            false => executable(args, &contents),
+        }
+    };
+    show_code()
+        .with_context(path)
+        .map_err(|error| if is_named_like_weights { not_weights.into() } else { error })
+}
+
+fn starts_like_weights(path: &Path) -> bool {
+    let mut start = Vec::new();
+    // Reading from a pipe would lose its start.
+    path.is_file()
+        && File::open(path).and_then(|file| file.take(16).read_to_end(&mut start)).is_ok()
+        && Format::detect(&start).is_some()
 }
 
 fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     path.extension().is_some_and(|it| extensions.iter().any(|known| it.eq_ignore_ascii_case(known)))
-}
-
-fn weights(path: &Path) -> Result<()> {
-    let weights = Weights::open(path)?;
-    let tensors = weights.tensors();
-    let total = tensors.iter().fold(0u64, |total, tensor| total.saturating_add(tensor.size()));
-    say!("{}: {}, {}", weights.format(), count(tensors.len(), "parameter"), bytes(total))?;
-    for tensor in tensors {
-        let layout = tensor.data_type().zip(tensor.shape());
-        let layout = layout.map(|(data_type, shape)| format!("  {data_type} {shape:?}"));
-        let splat = tensor.splat().map(|pattern| format!("  (filled with {pattern:02x?})"));
-        let details: String = layout.into_iter().chain(splat).collect();
-        say!("{:>12}  {}{details}", bytes(tensor.size()), tensor.name())?;
-    }
-    Ok(())
 }
 
 fn module(args: &Args, module: &Module) -> Result<()> {
