@@ -107,13 +107,15 @@ impl Operation {
     }
 
     fn is_elementwise_operand(&self, shape: &[usize]) -> bool {
-        // An integer among other types may be an index into a table of any type.
-        let may_look_up = self.types.len() > 1 && self.types.iter().copied().any(is_integer);
         let (count, domain) = (element_count(shape), product(&self.loops));
+        // An integer may be an index into a table of any type.
+        if self.types.iter().copied().any(is_integer) {
+            return self.types.len() == 1 && count == domain;
+        }
         let is_vector = shape.contains(&(count as usize)) && self.loops.contains(&Some(count));
         // A smaller matrix may be the input of a reduction that was fused in.
         let fills_domain = count == domain || count > domain && !self.loops.contains(&None);
-        !may_look_up && (is_vector || fills_domain)
+        is_vector || fills_domain
     }
 
     fn is_product_operand(

@@ -98,7 +98,8 @@ impl WeightCheck {
         }
         Err(error!(
             InvalidArgument,
-            "{message}. Convert the weights, or compile the module for them"
+            "{message}. Convert the weights, or compile the module for them. If they are right, \
+             allow mismatched parameters"
         ))
     }
 
