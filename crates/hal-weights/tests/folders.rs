@@ -87,6 +87,7 @@ fn the_default_precision_is_preferred_and_a_lone_variant_is_taken() {
         assert_opens(&[variant, &[SINGLE]].concat(), SINGLE);
         assert_opens(&[variant, &[INDEX, SHARDS]].concat(), SHARDS);
     }
+    assert_suggests(&[HALF, SHARDS], "several", &[HALF]);
     let unet = "diffusion_pytorch_model.safetensors";
     assert_opens(&[unet, "diffusion_pytorch_model.non_ema.safetensors"], unet);
     assert_suggests(

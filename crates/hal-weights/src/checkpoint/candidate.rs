@@ -13,6 +13,9 @@ use crate::format::Listing;
 use crate::limits::Budget;
 use crate::source::Access;
 
+/// What transformers and diffusers call their weights.
+const DEFAULT_STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
+
 /// One checkpoint in a folder.
 pub(super) struct Candidate {
     /// Its index, its only file or its first shard.
@@ -46,7 +49,7 @@ enum Rank {
     Accessory,
 }
 
-/// The candidates of the best rank, and all others of the same names.
+/// The candidates of the best rank, and any that could be meant instead of them.
 pub(super) fn best(candidates: &[Candidate]) -> Vec<&Candidate> {
     // A lone file of an unknown name may be an adapter or an optimizer's state, not the model.
     let may_be_side_file = |it: &Candidate| {
@@ -58,16 +61,24 @@ pub(super) fn best(candidates: &[Candidate]) -> Vec<&Candidate> {
     let top = current().map(Candidate::rank).min();
     let names: BTreeSet<_> =
         current().filter(|it| Some(it.rank()) == top).map(|it| &it.name).collect();
-    current().filter(|it| names.contains(&it.name)).collect()
+    // The default precision without its index is no worse than a variant.
+    let rivals_variant = |it: &Candidate| {
+        top == Some(Rank::Variant)
+            && it
+                .name
+                .strip_suffix(".safetensors")
+                .is_some_and(|stem| DEFAULT_STEMS.contains(&stem))
+    };
+    current().filter(|it| names.contains(&it.name) || rivals_variant(it)).collect()
 }
 
 impl Candidate {
     fn rank(&self) -> Rank {
         let stem = self.name.strip_suffix(".safetensors").filter(|_| self.form != Form::Shards);
         match stem.map(|stem| stem.split_once('.').unwrap_or((stem, ""))) {
-            Some(("model" | "diffusion_pytorch_model", "")) => Rank::Default,
+            Some((stem, "")) if DEFAULT_STEMS.contains(&stem) => Rank::Default,
             Some(("consolidated", "")) => Rank::Consolidated,
-            Some(("model" | "diffusion_pytorch_model", _)) => Rank::Variant,
+            Some((stem, _)) if DEFAULT_STEMS.contains(&stem) => Rank::Variant,
             _ if matches!(self.form, Form::Index | Form::StaleIndex) => Rank::Variant,
             _ if self.name.contains("mmproj") || self.name == "imatrix.gguf" => Rank::Accessory,
             _ => Rank::Other,

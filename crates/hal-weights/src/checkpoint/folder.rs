@@ -66,7 +66,7 @@ fn open(folder: &Path, candidates: &[Candidate], access: Access) -> Result<Listi
 fn name_in_config(folder: &Path) -> Result<Option<PathBuf>> {
     let Ok(config) = index::read_json(&folder.join(CONFIG)) else { return Ok(None) };
     let mut name = None;
-    // The rest of the file is not ours to judge: Python writes `Infinity`, which is not JSON.
+    // Errors are ignored, because Python writes `Infinity`, which is not valid JSON.
     _ = json::for_each_entry(&config, &mut Budget::new(), |key, value, _| {
         if key == "transformers_weights" && value.len() as u64 <= MAX_FIELD_SIZE {
             name = json::parse::<PathBuf>(value).ok();
