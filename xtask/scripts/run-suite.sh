@@ -1,7 +1,7 @@
 #!/bin/sh
 # run [DEVICE]: runs every case under cases/ with the `hal` beside this script, $JOBS at a time.
 # A case with a flag file is a call with expected results; any other is a module of check tests.
-# On CUDA each runs with early launch too, which must leave a call's results the same to the bit.
+# On CUDA each runs without early launch too, which must leave a call's results the same to the bit.
 set -eu
 cd "$(dirname "$0")"
 device=${1:-cuda}
@@ -21,9 +21,9 @@ attempt() {
 }
 
 run_case() {
-    attempt plain || return
+    attempt early || return
     [ "$module" = cuda.vmfb ] || return 0
-    attempt early --early-launch || return
+    attempt plain --early-launch=false || return
     [ ! -f flags ] || cmp plain.out early.out
 }
 

@@ -44,15 +44,27 @@ fn spin(bench: &Bench, grid: u32, threads: u32, duration: Duration) -> Result<Co
 
 pub(crate) fn send(bench: &Bench, report: &mut Report) -> Result<()> {
     const TURNS: usize = 300;
-    let queue = bench.device.queue(0);
-    for allocations in [40, 400] {
+    let weights = (0..400).map(|_| bench.device.upload(&bench.step.download::<u32>()?));
+    let weights = weights.collect::<Result<Vec<_>, _>>()?;
+    for (allocations, queues, what) in
+        [(40, 1, "40 allocations"), (400, 1, "400 allocations"), (400, 4, "400 weights that four queues share")]
+    {
         let sums = (1..allocations).map(|_| bench.zeros()).collect::<Result<Vec<_>>>()?;
-        let mut rec = bench.device.record_reusable();
+        let step = |index: usize| if queues > 1 { &weights[index] } else { &bench.step };
+        let mut others = Vec::new();
+        for queue in 1..queues {
+            let (sum, mut rec) = (bench.zeros()?, bench.device.record_reusable());
+            weights.iter().try_for_each(|it| add(&mut rec, &bench.add, sum.write(), it.read()))?;
+            others.push((bench.device.queue(queue), rec.finish()?));
+        }
+        // Between two samples, of either side, the other queues read the same weights.
+        let disturb = || others.iter().try_for_each(|(queue, it)| queue.submit(it).send()?.wait());
+        let (queue, mut rec) = (bench.device.queue(0), bench.device.record_reusable());
         let mut nodes = Vec::new();
         for (index, sum) in sums.iter().enumerate() {
-            add(&mut rec, &bench.add, sum.write(), bench.step.read())?;
-            rec.barrier();
-            nodes.push(([sum.address()?, bench.step.address()?], index.saturating_sub(1)..index));
+            add(&mut rec, &bench.add, sum.write(), step(index).read())?;
+rec.barrier();
+nodes.push(([sum.address()?, step(index).address()?], index.saturating_sub(1)..index));
         }
         let commands = rec.finish()?;
         let graph = bench.raw.graph(nodes.into_iter())?;
@@ -60,18 +72,20 @@ pub(crate) fn send(bench: &Bench, report: &mut Report) -> Result<()> {
             TURNS,
             [
                 &mut || {
-                    let start = Instant::now();
-                    let done = queue.submit(&commands).send()?;
+                    disturb()?;
+let start = Instant::now();
+let done = queue.submit(&commands).send()?;
                     let sent = start.elapsed();
                     Ok(done.wait().map(|()| sent)?)
                 },
                 &mut || {
-                    let sent = time(|| bench.raw.launch_graph(&graph))?;
+                    disturb()?;
+let sent = time(|| bench.raw.launch_graph(&graph))?;
                     bench.raw.synchronize().map(|()| sent)
                 },
             ],
         )?;
-        let work = format!("host time to send a replay, {allocations} allocations");
+        let work = format!("host time to send a replay, {what}");
         report.row(&work, ours, "raw graph launch", raw, Target::Within(2.0));
         bench.check(&sums, 2 * total(TURNS))?;
     }

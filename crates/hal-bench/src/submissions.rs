@@ -64,12 +64,12 @@ pub(crate) fn hop(bench: &Bench, report: &mut Report) -> Result<()> {
     let (sum, queues) = (bench.zeros()?, [0, 1].map(|index| bench.device.queue(index)));
     let operands = [sum.address()?, bench.step.address()?];
     let commands = bench.chain(bench.device.record_reusable(), &bench.add, &sum, 1)?;
-    let [ours, raw] = compare(
-        TURNS,
-        [
-            &mut || {
-                time(|| {
-                    let baton = Semaphore::new();
+    let [inferred, ours, raw] = compare(TURNS, [
+            &mut || time(|| {
+                let mut hops = queues.iter().cycle().take(HOPS).map(|it| it.submit(&commands).send());
+                Ok(hops.try_fold(None, |_, done| done.map(Some))?.expect("there are hops").wait()?)
+            }),
+            &mut || { time(|| { let baton = Semaphore::new();
                     for (hop, queue) in (0..HOPS as u64).zip(queues.iter().cycle()) {
                         queue
                             .submit(&commands)
@@ -91,14 +91,33 @@ pub(crate) fn hop(bench: &Bench, report: &mut Report) -> Result<()> {
             },
         ],
     )?;
-    report.row(
-        "hop between queues, with a kernel",
-        ours.per(HOPS),
-        "raw events",
-        raw.per(HOPS),
-        Target::Within(1.25),
-    );
-    bench.check([&sum], 2 * total(TURNS) * HOPS)
+    let (baseline, raw) = ("raw events", raw.per(HOPS));
+    report.row("hop between queues, with a kernel", inferred.per(HOPS), baseline, raw, Target::Within(1.3));
+    report.row("the same, through a semaphore", ours.per(HOPS), baseline, raw, Target::None);
+    bench.check([&sum], 3 * total(TURNS) * HOPS)
+}
+
+/// All of them are sent before the first can run, so that each meets every earlier one unfinished.
+pub(crate) fn conflicting(bench: &Bench, report: &mut Report) -> Result<()> {
+    const TURNS: usize = 5;
+    let (sum, copy) = (bench.zeros()?, bench.zeros()?);
+    let commands = bench.chain(bench.device.record_reusable(), &bench.add, &sum, 1)?;
+    let run = |count: usize| {
+        time(|| {
+            let (release, released) = std::sync::mpsc::channel::<()>();
+            bench.device.queue(0).call(move || Ok(_ = released.recv())).send()?;
+            for pair in 0..count / 2 {
+                bench.device.queue(2 * pair).submit(&commands).send()?;
+                bench.device.queue(2 * pair + 1).copy(&sum, &copy).send()?;
+            }
+            drop(release);
+            Ok(copy.download::<u8>().map(drop)?)
+        })
+    };
+    let [many, few] = compare(TURNS, [&mut || run(100_000), &mut || run(10_000)])?;
+    let work = "100,000 conflicting submissions on four queues";
+    report.row(work, many, "10,000 of them", few, Target::Within(12.0));
+    bench.check([&sum, &copy], 55_000 * total(TURNS))
 }
 
 pub(crate) fn indirect(bench: &Bench, report: &mut Report) -> Result<()> {

@@ -55,7 +55,7 @@ fn main() -> Result<()> {
     for length in LENGTHS {
         let module = Module::open(dir.join(format!("{}-{length}.vmfb", device.info().driver)))?;
         // SAFETY: we compiled this module ourselves, and `embed` checks what its kernels index by.
-        let model = unsafe { module.loader(&device).parameters(&parameters).early_launch().load() };
+        let model = unsafe { module.loader(&device).parameters(&parameters).load() };
         models.insert(length, model?);
     }
 

@@ -153,7 +153,7 @@ impl<'a> Call<'a> {
 pub(crate) fn duplicate(input: &Value) -> Result<Value> {
     let Value::Tensor(tensor) = input else { return Ok(input.clone()) };
     let device = tensor.buffer().device();
-    let copy = device.allocate(tensor.buffer().len())?;
+    let copy = device.allocate_uninit(tensor.buffer().len())?;
     device.queue(0).copy(tensor.buffer(), &copy).send()?.wait()?;
     Ok(Tensor::from_buffer(copy, tensor.element_type(), tensor.shape())?.into())
 }

@@ -27,7 +27,7 @@ pub(crate) fn open<T>(
     load: impl Fn(Device) -> Result<T>,
 ) -> Result<T> {
     let open = |text| {
-        let mut uri = Uri::parse(text);
+        let mut uri = Uri::parse(text)?;
         adjust(&mut uri)?;
         let Uri { driver, device, options } = uri;
         anyhow::Ok(registry().open(&format!("{driver}://{device}?{}", options.join("&")))?)
@@ -60,7 +60,7 @@ pub(crate) fn is_incompatible(error: &anyhow::Error) -> bool {
     error.downcast_ref::<Error>().is_some_and(|error| error.kind() == ErrorKind::Incompatible)
 }
 
-/// The parts of `driver://device?option&option`, which the driver checks.
+/// A device's URI, for a command to fill in what the user left out.
 pub(crate) struct Uri {
     pub(crate) driver: String,
     pub(crate) device: String,
@@ -69,15 +69,14 @@ pub(crate) struct Uri {
 
 impl Uri {
     /// Also takes IREE's names for the CPU.
-    fn parse(text: &str) -> Self {
-        let (text, options) = text.split_once('?').unwrap_or((text, ""));
-        let (driver, device) = text.split_once("://").unwrap_or((text, ""));
-        let is_cpu = matches!(driver, "local" | "local-task" | "local-sync");
-        Self {
-            driver: if is_cpu { "cpu" } else { driver }.to_owned(),
-            device: device.to_owned(),
-            options: options.split_terminator('&').map(str::to_owned).collect(),
-        }
+    fn parse(text: &str) -> Result<Self> {
+        let uri = hal_core::backend::Uri::parse(text)?;
+        let is_cpu = matches!(uri.scheme(), "local" | "local-task" | "local-sync");
+        Ok(Self {
+            driver: if is_cpu { "cpu" } else { uri.scheme() }.to_owned(),
+            device: uri.path().to_owned(),
+            options: uri.options().iter().map(|(key, value)| format!("{key}={value}")).collect(),
+        })
     }
 
     /// Sets an option that the user has not.

@@ -33,7 +33,8 @@ pub(crate) struct Args {
     #[arg(long)]
     allow_mismatched_parameters: bool,
     /// Let each kernel start while the one before it ends, on GPUs that can.
-    #[arg(long)]
+    #[arg(long, value_name = "BOOL", default_value = "true", default_missing_value = "true")]
+    #[arg(num_args = 0..=1, require_equals = true, action = clap::ArgAction::Set)]
     early_launch: bool,
     /// Fail if loading, or a call, takes longer.
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
@@ -126,8 +127,8 @@ impl Args {
         });
         loader = modules.libraries.iter().fold(loader, |loader, library| loader.link(library));
         loader = devices[1..].iter().fold(loader, |loader, it| loader.add_device(&it.queue(0)));
-        if self.early_launch {
-            loader = loader.early_launch();
+        if !self.early_launch {
+loader = loader.without_early_launch();
         }
         if self.allow_mismatched_parameters {
             loader = loader.allow_mismatched_parameters();

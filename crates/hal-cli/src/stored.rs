@@ -18,7 +18,7 @@ pub(crate) enum Stored {
 
 /// Moves `bytes` to the device, giving the host's memory back as it goes.
 pub(crate) fn upload(device: &Device, mut bytes: Vec<u8>) -> Result<Buffer> {
-    let buffer = device.allocate(bytes.len())?;
+    let buffer = device.allocate_uninit(bytes.len())?;
     while !bytes.is_empty() {
         let start = bytes.len().saturating_sub(16 * PIECE_BYTES);
         buffer.slice(start..bytes.len())?.upload(&bytes[start..])?;

@@ -17,7 +17,7 @@ use crate::{Model, Module, Parameters, Value};
 /// # let device = cpu_hal::open("cpu")?;
 /// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/model.vmfb");
 /// let module = hal_vm::Module::open(path)?;
-/// let loader = module.loader(&device).early_launch().max_in_flight(4);
+/// let loader = module.loader(&device).max_in_flight(4);
 /// // SAFETY: we compiled this module, and trust its kernels.
 /// let model = unsafe { loader.timeout(Duration::from_secs(60)).load()? };
 /// # Ok(()) }
@@ -120,12 +120,18 @@ impl<'a> Loader<'a> {
         self
     }
 
-    /// Lets each kernel start while the one before it ends, on GPUs that can.
+    /// Lets each kernel start while the one before it ends, on GPUs that can. This is the default.
     ///
     /// It changes no result. See [`Device::load_for_early_launch`].
     #[doc(alias = "programmatic dependent launch")]
     pub fn early_launch(mut self) -> Self {
-        self.options.early_launch = true;
+        self.options.loads_plainly = false;
+        self
+    }
+
+    /// Loads the kernels with no [early launch](Self::early_launch), to measure what that gains.
+    pub fn without_early_launch(mut self) -> Self {
+        self.options.loads_plainly = true;
         self
     }
 

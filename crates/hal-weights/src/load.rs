@@ -10,7 +10,7 @@ use hal_core::{Buffer, ErrorKind, Queue, Result, Submission, Timepoint, ensure, 
 use crate::Tensor;
 use crate::limits::shorten;
 use crate::ranges::Ranges;
-use crate::tensor::Contents;
+use crate::tensor::{Contents, Layout};
 
 /// A smaller tensor is copied, which is as fast and always aligned.
 const MIN_MAPPED_SIZE: u64 = 64 << 10;
@@ -81,19 +81,31 @@ impl Load {
     ///
     /// The device has no room for it, or its file has changed since it was opened.
     pub fn add(&mut self, tensor: &Tensor) -> Result<Buffer> {
+        let buffer = self.map_or_allocate(tensor)?;
+        if let Some(layout) = &tensor.layout {
+            buffer.set_tag(layout.clone());
+        }
+        Ok(buffer)
+    }
+
+    fn map_or_allocate(&mut self, tensor: &Tensor) -> Result<Buffer> {
         tensor.source.check_unchanged().map_err(|cause| tensor.locate(cause))?;
         if let Some(buffer) = self.map(tensor).map_err(|cause| tensor.locate(cause))? {
             self.progress.0.total.fetch_add(tensor.size(), Relaxed);
             self.progress.0.done.fetch_add(tensor.size(), Relaxed);
             return Ok(buffer);
         }
-        let buffer = self.queue.device().allocate(tensor.size() as usize);
+        let buffer = self.queue.device().allocate_uninit(tensor.size() as usize);
         let buffer = buffer.map_err(|cause| tensor.locate(cause))?;
+        buffer.invalidate(tensor.locate(error!(Cancelled, "its `Load` has not been sent")))?;
         self.push(tensor, &buffer);
         Ok(buffer)
     }
 
     /// Adds `tensor`, to overwrite all of `target`.
+    ///
+    /// A buffer from [`add`](Self::add) takes only tensors of its type and shape, or an untyped
+    /// [part](Tensor::part).
     ///
     /// # Errors
     ///
@@ -104,6 +116,10 @@ impl Load {
             let ours = self.queue.device();
             let theirs = target.device();
             ensure!(ours == theirs, InvalidArgument, "its target is on {theirs:?}, not {ours:?}");
+            if let Some((new, old)) = tensor.layout.as_ref().zip(target.tag::<Layout>()) {
+                let [is, holds] = [new, old].map(|it| format!("{} {:?}", it.data_type, it.shape));
+                ensure!(new == old, InvalidArgument, "it is {is}, but its target holds {holds}");
+            }
             tensor.check_size(target.len())?;
             tensor.source.check_unchanged()
         };

@@ -18,13 +18,13 @@ use crate::source::Source;
 pub struct Tensor {
     pub(crate) name: Arc<str>,
     tied_to: Option<Arc<str>>,
-    layout: Option<Layout>,
+    pub(crate) layout: Option<Layout>,
     size: u64,
     pub(crate) source: Arc<Source>,
     pub(crate) contents: Contents,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Layout {
     pub(crate) data_type: DataType,
     pub(crate) shape: Arc<[usize]>,

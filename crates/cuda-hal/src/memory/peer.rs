@@ -64,7 +64,8 @@ impl Allocator {
             host.copy_from(pattern.as_ptr(), PROBE);
             copy(peer, &*theirs, peer, &*pinned)?;
             copy(self, &*ours, peer, &*theirs)?;
-            copy(self, &*pinned, self, &*ours)?;
+            host.write_bytes(0, PROBE);
+copy(self, &*pinned, self, &*ours)?;
             Ok(std::slice::from_raw_parts(host, PROBE) == pattern)
         }
     }

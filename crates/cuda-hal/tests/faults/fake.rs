@@ -42,6 +42,8 @@ pub(crate) struct State {
     /// The function that the fault has hit.
     pub(crate) failed: Option<&'static str>,
     pub(crate) is_dead: bool,
+/// Copies between its two GPUs succeed but move nothing.
+pub(crate) loses_peer_copies: bool,
     pub(crate) calls: Vec<&'static str>,
     /// Calls that a real driver would have refused or crashed on.
     pub(crate) misuses: Vec<String>,
@@ -57,7 +59,9 @@ pub(crate) struct State {
     pub(crate) capturing_alone: BTreeSet<u64>,
     /// The kind of node that such a graph turns out to have.
     pub(crate) captured: CUgraphNodeType,
-    next_handle: u64,
+    /// What was last copied to each address of device memory.
+copied: BTreeMap<u64, Vec<u8>>,
+next_handle: u64,
 }
 
 pub(crate) struct Object {
@@ -209,6 +213,24 @@ impl State {
         let block = self.live.range(..=address).next_back();
         if block.is_none_or(|(start, object)| address + len as u64 > start + object.len) {
             self.misuse(&format!("{len} bytes at {address:#x} are not allocated"));
+        }
+    }
+
+    /// Moves the bytes of a copy. Device memory keeps only those of whole copies.
+    pub(crate) fn copy(&mut self, target: u64, source: u64, len: usize) {
+        self.check_range(source, len);
+        self.check_range(target, len);
+        let host = |address: u64| {
+            let (_, block) = self.live.range(..=address).next_back()?;
+            let bytes = std::ptr::slice_from_raw_parts_mut(address as *mut u8, len);
+            // SAFETY: the fake's pinned memory is real, and the range has just been checked.
+            (block.kind == Kind::HostMemory && self.misuses.is_empty()).then(|| unsafe { &mut *bytes })
+        };
+        let known = || self.copied.get(&source).filter(|bytes| bytes.len() == len).cloned();
+        let Some(bytes) = host(source).map(|bytes| bytes.to_vec()).or_else(known) else { return };
+        match host(target) {
+            Some(target) => target.copy_from_slice(&bytes),
+            None => _ = self.copied.insert(target, bytes),
         }
     }
 

@@ -197,8 +197,9 @@ entries! { |fake|
         target: CUdeviceptr, _: CUcontext, source: CUdeviceptr, _: CUcontext, len: usize,
         stream: CUstream
     ] {
-        fake.check_range(source, len);
-        fake.check_range(target, len);
+        if !fake.loses_peer_copies {
+            fake.copy(target, source, len);
+        }
         fake.enqueue(stream as _);
     }
 
@@ -268,8 +269,7 @@ entries! { |fake|
     InContext cuMemcpyAsync[
         target: CUdeviceptr, source: CUdeviceptr, len: usize, stream: CUstream
     ] {
-        fake.check_range(source, len);
-        fake.check_range(target, len);
+        fake.copy(target, source, len);
         fake.enqueue(stream as _);
     }
     InContext cuMemsetD8Async[target: CUdeviceptr, _: u8, count: usize, stream: CUstream] {

@@ -59,11 +59,14 @@ impl Engine {
         pages: usize,
     ) -> Result<Self> {
         model::check(weights)?;
+        let cache = device.allocate(pages * PAGE_BYTES)?;
+        // SAFETY: each sequence has pages of its own, and is decoded only `after` its prefill.
+        unsafe { cache.allow_concurrent_use() }?;
         Ok(Self {
             device: device.clone(),
             kernels: device.load(PTX)?,
             weights: weights.load(device)?,
-            cache: device.allocate(pages * PAGE_BYTES)?,
+            cache,
             tokens: device.allocate_in(MemoryKind::Pinned, MAX_ROWS * MAX_TOKENS * 4)?,
             running: device.allocate_in(MemoryKind::Pinned, 4)?,
         })

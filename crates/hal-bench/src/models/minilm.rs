@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 
-use super::{CUDA, Call, EARLY, FASTEST_IREE, Models, NO_SLOWER, SECONDS, TURNS, WITHOUT};
+use super::{CUDA, Call, PLAIN, FASTEST_IREE, Models, NO_SLOWER, SECONDS, TURNS, WITHOUT};
 use crate::measure::{take_turns, time};
 use crate::python;
 use crate::report::{Report, Target};
@@ -20,8 +20,8 @@ impl Models {
         let Some(call) = self.minilm_call("minilm", "half.irpa", 1) else { return Ok(()) };
         let call = call.with(&[CUDA]);
         let iree = self.fastest(&call)?;
-        let plain = self.near_f32(&call, 1)?;
-        let early = plain.with(&[EARLY]);
+        let early = self.near_f32(&call, 1)?;
+        let plain = early.with(&[PLAIN]);
         let [ours, plain_time, iree_time] = take_turns(
             TURNS,
             &mut [&mut || self.ours(&early), &mut || self.ours(&plain), &mut || self.iree(&iree)],
@@ -46,8 +46,8 @@ impl Models {
     pub(crate) fn minilm_in_batches(&self, report: &mut Report) -> Result<()> {
         const WORK: &str = "MiniLM 32x128, early launch";
         let Some(call) = self.minilm_call("minilm_batch", "half.irpa", 32) else { return Ok(()) };
-        let plain = self.near_f32(&call.with(&[CUDA]), 32)?;
-        let early = plain.with(&[EARLY]);
+        let early = self.near_f32(&call.with(&[CUDA]), 32)?;
+        let plain = early.with(&[PLAIN]);
         let [ours, plain] =
             take_turns(TURNS, &mut [&mut || self.ours(&early), &mut || self.ours(&plain)])?;
         report.row(WORK, ours, WITHOUT, plain, NO_SLOWER);

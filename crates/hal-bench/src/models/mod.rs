@@ -21,7 +21,7 @@ const TURNS: usize = 3;
 const SECONDS: &str = "0.3";
 
 const CUDA: &str = "--device=cuda";
-const EARLY: &str = "--early-launch";
+const PLAIN: &str = "--early-launch=false";
 const FASTEST_IREE: &str = "IREE's fastest mode";
 const WITHOUT: &str = "the same file without";
 /// Two runs of one model differ by up to this much.
@@ -58,8 +58,8 @@ impl Models {
         let chain = call("chain200", vec![self.floats(&[16, 128])?, self.floats(&[128, 128])?]);
         self.latency(report, "200 dependent layers", &chain, Target::Faster(1.1))?;
 
-        let plain = self.checked(&chain.with(&[CUDA]), &chain.with(&[CUDA]))?;
-        let early = plain.with(&[EARLY]);
+        let early = self.checked(&chain.with(&[CUDA]), &chain.with(&[CUDA]))?;
+        let plain = early.with(&[PLAIN]);
         let [early, plain] =
             take_turns(TURNS, &mut [&mut || self.ours(&early), &mut || self.ours(&plain)])?;
         report.row("200 dependent layers, early launch", early, WITHOUT, plain, NO_SLOWER);

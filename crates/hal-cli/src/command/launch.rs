@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use hal_core::{Arg, Buffer, Executable, Kernel};
+use hal_core::{Arg, Buffer, Executable, Kernel, ScalarKind};
 
 use crate::array::Array;
 use crate::output::{self, Output};
@@ -78,13 +78,13 @@ fn output(text: &str) -> Result<(usize, Output)> {
 /// An argument as the user gave it.
 enum Argument {
     Buffer(Array),
-    Value(Vec<u8>),
+    Value(Vec<u8>, Option<ScalarKind>),
 }
 
 /// An argument as the kernel gets it.
 enum Passed {
     Buffer(Buffer),
-    Value(Vec<u8>),
+    Value(Vec<u8>, Option<ScalarKind>),
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
@@ -101,7 +101,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let mut buffers = BTreeMap::new();
     for (index, argument) in arguments.into_iter().enumerate() {
         passed.push(match argument {
-            Argument::Value(bytes) => Passed::Value(bytes),
+            Argument::Value(bytes, kind) => Passed::Value(bytes, kind),
             Argument::Buffer(Array { ty, bytes }) => {
                 let buffer = stored::upload(&device, bytes)?;
                 buffers.insert(index, Stored::Device(ty, buffer.clone()));
@@ -120,7 +120,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 
     let list = passed.iter().map(|argument| match argument {
         Passed::Buffer(buffer) => buffer.write().into(),
-        Passed::Value(bytes) => Arg::bytes(bytes),
+        Passed::Value(bytes, Some(kind)) => Arg::scalar(bytes, *kind),
+Passed::Value(bytes, None) => Arg::bytes(bytes),
     });
     let mut recorder = device.record_reusable();
     // SAFETY: the user vouches for the kernel and its arguments, as in any launch.
@@ -187,8 +188,13 @@ fn parse_argument(spec: &str) -> Result<Argument> {
         };
     let Some(fields) = spec.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')) else {
         let array = parse(spec)?;
+        // PTX has no type for the parameters that are small floats.
+        let kind = match array.ty.element.to_string().as_str() {
+            "f32" | "f64" => Some(ScalarKind::Float),
+            name => name.trim_start_matches(['s', 'u']).starts_with('i').then_some(ScalarKind::Integer),
+        };
         let is_scalar = array.ty.shape.is_empty();
-        return Ok(if is_scalar { Argument::Value(array.bytes) } else { Argument::Buffer(array) });
+        return Ok(if is_scalar { Argument::Value(array.bytes, kind) } else { Argument::Buffer(array) });
     };
     // C's layout: each field is aligned to its elements' size, and the whole to the largest.
     let mut bytes = Vec::new();
@@ -201,5 +207,5 @@ fn parse_argument(spec: &str) -> Result<Argument> {
         largest = largest.max(alignment);
     }
     bytes.resize(bytes.len().next_multiple_of(largest), 0);
-    Ok(Argument::Value(bytes))
+    Ok(Argument::Value(bytes, None))
 }

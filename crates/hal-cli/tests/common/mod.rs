@@ -108,7 +108,7 @@ pub(crate) fn digits_match_scikit_learn(sandbox: &Sandbox) {
                  --expected_output=10xi32=0 1 2 3 4 5 6 7 8 9 \
                  --expected_output=@models/digits/confidence.npy";
     sandbox.hal(line).prints("[SUCCESS]");
-    sandbox.hal(&format!("{line} --early-launch")).prints("[SUCCESS]");
+    sandbox.hal(&format!("{line} --early-launch=false")).prints("[SUCCESS]");
 }
 
 pub(crate) fn dynamic_shapes_give_results_of_any_size(sandbox: &Sandbox) {

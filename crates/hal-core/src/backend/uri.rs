@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::{Result, ensure, error};
 
-/// A parsed device URI whose option keys are all known.
+/// A parsed device URI. A driver gets only those whose option keys it knows.
 #[derive(Debug)]
 pub struct Uri<'a> {
     scheme: &'a str,
@@ -14,7 +14,12 @@ pub struct Uri<'a> {
 }
 
 impl<'a> Uri<'a> {
-    pub(crate) fn parse(text: &'a str) -> Result<Self> {
+    /// Splits `text` into its parts. Only a driver can tell whether they make sense.
+///
+/// # Errors
+///
+/// `InvalidArgument` if it does not have the form of a URI.
+pub fn parse(text: &'a str) -> Result<Self> {
         let (device, query) = text.split_once('?').unwrap_or((text, ""));
         let (scheme, path) = device.split_once("://").unwrap_or((device, ""));
         if let Some((name, rest)) = scheme.split_once(':') {
@@ -28,7 +33,13 @@ impl<'a> Uri<'a> {
         Ok(Self { scheme, path, options: options.collect::<Result<_>>()? })
     }
 
-    pub(crate) fn scheme(&self) -> &'a str {
+    /// The options as keys and values, in the order they were given.
+pub fn options(&self) -> &[(&'a str, &'a str)] {
+&self.options
+}
+
+/// The driver's name.
+pub fn scheme(&self) -> &'a str {
         self.scheme
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::Poll;
 
 use super::claims::StandingClaim;
@@ -28,9 +28,12 @@ pub(crate) struct Allocation {
     /// The end of the alloca that this came from. Every use waits for it.
     alloca: Option<Timepoint>,
     pub(super) usage: Mutex<Usage>,
-    pub(super) failed: FailedBytes,
+    /// If not, it refuses no touch. It is read and written under its device's lock.
+is_restricted: AtomicBool,
+pub(super) failed: FailedBytes,
     pub(super) backing: Mutex<Option<Backing>>,
     pub(crate) device: Device,
+    pub(super) tag: std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>,
 }
 
 pub(super) enum Backing {
@@ -61,9 +64,11 @@ impl Allocation {
             is_token: false,
             alloca: None,
             usage: Mutex::default(),
-            failed: FailedBytes::default(),
+            is_restricted: AtomicBool::new(false),
+failed: FailedBytes::default(),
             backing: Mutex::new(backing),
             device: device.clone(),
+            tag: std::sync::OnceLock::new(),
         }
     }
 
@@ -161,7 +166,9 @@ impl Allocation {
 
     /// Refuses a job that may not make `touch`, and has it follow the alloca.
     pub(crate) fn admit(&self, touch: &Touch, job: &mut Admission<'_>) -> Result<()> {
-        self.usage.lock().check(touch)?;
+        if self.is_restricted.load(Ordering::Relaxed) {
+self.usage.lock().check(touch)?;
+}
         self.follow_alloca(job);
         Ok(())
     }
@@ -189,7 +196,10 @@ impl Allocation {
     /// Looks at or changes its usage, at a moment when no job is being admitted.
     pub(super) fn with_usage<T>(&self, function: impl FnOnce(&mut Usage) -> T) -> T {
         let _admissions = self.device.state().lock();
-        function(&mut self.usage.lock())
+        let mut usage = self.usage.lock();
+        let result = function(&mut usage);
+        self.is_restricted.store(usage.is_restricted(), Ordering::Relaxed);
+        result
     }
 
     /// Runs `access_bytes` on the host, once earlier work that conflicts with it is done.
@@ -233,7 +243,7 @@ impl Allocation {
     }
 
     pub(super) fn unmap(&self, range: &Range<usize>) {
-        self.usage.lock().unmap(range);
+        self.with_usage(|usage| usage.unmap(range));
     }
 
     /// Waits for the alloca to succeed, and for `claims` to end in any way but the loss of the device.
@@ -263,8 +273,8 @@ impl Allocation {
         );
         let mut usage = self.usage.lock();
         usage.rules().check_live()?;
-        usage.change_rules().is_deallocated = true;
-        usage.users().into_iter().for_each(|end| admission.needs.push(end, Need::Order));
+        self.is_restricted.store(true, Ordering::Relaxed);
+usage.deallocate().into_iter().for_each(|end| admission.needs.push(end, Need::Order));
         self.follow_alloca(admission);
         Ok(())
     }

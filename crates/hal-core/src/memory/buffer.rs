@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Allocation, Mapping, MemoryKind, staging};
 use crate::ir::Access;
-use crate::{Device, Operand, Pod, Result, ensure, error};
+use crate::{Device, Error, Operand, Pod, Result, ensure, error};
 
 /// A range of bytes that a device can use. Clones and [slices](Self::slice) share them.
 ///
@@ -83,6 +83,16 @@ impl Buffer {
         Ok(self.allocation.export()? + self.range.start as u64)
     }
 
+    /// Attaches `value` to the whole allocation, for as long as it lives. Only the first is kept.
+    pub fn set_tag(&self, value: impl std::any::Any + Send + Sync) {
+        _ = self.allocation.tag.set(Box::new(value));
+    }
+
+    /// The allocation's [tag](Self::set_tag), if it is a `T` and this buffer is the whole allocation.
+    pub fn tag<T: std::any::Any>(&self) -> Option<&T> {
+        self.allocation.tag.get().filter(|_| self.len() == self.allocation.len)?.downcast_ref()
+    }
+
     /// Declares that a command only reads this buffer, so it may overlap with other readers.
     pub fn read(&self) -> Operand<'_> {
         Operand::from(self).with_access(Access::Read)
@@ -152,6 +162,21 @@ impl Buffer {
         self.check_len("upload", bytes.len())?;
         let upload = || staging::upload_bytes(self, bytes);
         self.allocation.with_host_claim(self.range.clone(), Access::Overwrite, upload)
+    }
+
+    /// Makes the bytes hold `error` until they are overwritten, as if work that was to write them had
+    /// failed. Use it on [uninitialized](Device::allocate_uninit) memory that you hand out unwritten.
+    ///
+    /// # Errors
+    ///
+    /// It fails as [any access](Self) does.
+    pub fn invalidate(&self, error: Error) -> Result<()> {
+        let mut is_claimed = false;
+        let outcome = self.allocation.with_host_claim(self.range.clone(), Access::Overwrite, || {
+            is_claimed = true;
+            Err(error)
+        });
+        if is_claimed { Ok(()) } else { outcome }
     }
 
     /// Copies the whole buffer to the host.

@@ -96,7 +96,7 @@ impl Device {
         }));
         let allocation =
             Allocation::new(self, MemoryKind::Device, len, Some(Backing::Growable(growable)));
-        allocation.usage.lock().change_rules().backed = Some(0);
+        allocation.with_usage(|usage| usage.change_rules().backed = Some(0));
         Ok(Buffer::new(Arc::new(allocation)))
     }
 }

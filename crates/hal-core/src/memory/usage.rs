@@ -42,7 +42,7 @@ pub(super) struct Usage {
 }
 
 /// What an allocation allows.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Rules {
     pub(super) is_deallocated: bool,
     pub(super) is_asleep: bool,
@@ -132,6 +132,17 @@ impl Usage {
         self.parked.iter_mut().for_each(|parked| parked.all(&mut ends));
         self.placed.all(&mut ends);
         ends
+    }
+
+    /// Refuses all later use, and returns the ends of the open claims.
+    pub(super) fn deallocate(&mut self) -> Vec<Timepoint> {
+        self.rules.is_deallocated = true;
+        self.users()
+    }
+
+    /// Whether [`check`](Self::check) may refuse anything.
+    pub(super) fn is_restricted(&self) -> bool {
+        self.rules != Rules::default() || !self.mapped.is_empty()
     }
 
     pub(super) fn rules(&self) -> Rules {

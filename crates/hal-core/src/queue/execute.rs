@@ -241,7 +241,9 @@ impl Segment {
 impl Action for Execute {
     fn check(&mut self) -> Result<()> {
         self.serial = self.commands.0.check_bindings(&self.bindings)?;
-        self.values = self.commands.0.check_assignments(&self.assignments)?;
+        if self.commands.0.table.has_variables() || !self.assignments.is_empty() {
+self.values = self.commands.0.check_assignments(&self.assignments)?;
+}
         Ok(())
     }
 

@@ -14,13 +14,16 @@ use crate::memory::{Allocation, Overwritten, StandingClaims, Touch, Toucher, ove
 use crate::schedule::{Admission, Stage};
 use crate::{Buffer, Result};
 
+/// Claiming this many ranges anew is as quick as keeping standing claims on them.
+const FEW: usize = 2;
+
 pub(crate) struct Footprint {
     /// The exact bytes of the allocations that it names, sorted by allocation.
     direct: SmallVec<[(Arc<Allocation>, Touch); 3]>,
     /// For each slot and each kind of touch, the first byte to the last, sorted by slot. These are
     /// claimed anew for each submission, so they must be few.
     bound: Vec<(usize, Touch)>,
-    /// Only for a reusable command buffer.
+    /// Only for a reusable command buffer with enough of those for it to pay.
     standing: Option<StandingClaims>,
     /// The device's count of failed writes when `direct` was last seen to hold no error.
     clean_at: AtomicU64,
@@ -42,24 +45,21 @@ impl Footprint {
                 Source::Slot(slot) => Owner::Slot(*slot),
                 _ => return,
             };
-            let new = (owner, entry, touch);
-            if !touches.iter().rev().take(4).any(|known| *known == new) {
-                touches.push(new);
-            }
+            touches.push((owner, entry, touch));
         };
-        let mut is_touched = SmallVec::<[bool; 16]>::from_elem(false, table.entries.len());
+        // Most commands repeat an entry's last touch, which need not be sorted again.
+        let mut last = SmallVec::<[Option<Touch>; 8]>::from_elem(None, table.entries.len());
         list.for_each_command(&mut |list, index| {
-            for (place, region) in list.regions(index).iter().enumerate() {
-                if !region.is_empty() {
-                    let (access, by) =
-                        (region.access.min(Access::Write), toucher(list.op(index), place));
-                    is_touched[region.entry()] = true;
-                    add(region.entry(), Touch { range: region.range(), access, by });
+            for (place, region) in list.regions(index).iter().enumerate().filter(|it| !it.1.is_empty()) {
+                let (access, by) = (region.access.min(Access::Write), toucher(list.op(index), place));
+                let touch = Touch { range: region.range(), access, by };
+                if last[region.entry()].as_ref() != Some(&touch) {
+                    add(region.entry(), last[region.entry()].insert(touch).clone());
                 }
             }
         });
         // Memory that is named must be usable, even if none of its bytes is touched.
-        for entry in (0..is_touched.len()).filter(|&entry| !is_touched[entry]) {
+        for entry in (0..last.len()).filter(|&entry| last[entry].is_none()) {
             let is_token =
                 matches!(&table.entries[entry].source, Source::Allocation(it) if it.is_token);
             let (range, access) =
@@ -84,7 +84,7 @@ impl Footprint {
                 _ => {}
             }
         }
-        let standing = list.is_reusable().then(StandingClaims::default);
+        let standing = (list.is_reusable() && direct.len() > FEW).then(StandingClaims::default);
         Self { direct, bound, standing, clean_at: AtomicU64::new(0) }
     }
 
@@ -118,7 +118,10 @@ impl Footprint {
     /// Whether `bindings` make a slot share bytes with another or with a buffer that the commands
     /// name, where one of the two is written.
     pub(super) fn aliases(&self, bindings: &[Buffer]) -> bool {
-        let conflict = |a: &Touch, b: &Touch| {
+        if bindings.is_empty() {
+return false;
+}
+let conflict = |a: &Touch, b: &Touch| {
             (a.access.writes() || b.access.writes()) && overlap(&a.range, &b.range)
         };
         let mut bound: SmallVec<[_; 16]> = self.bound(bindings).collect();
@@ -158,7 +161,7 @@ impl Footprint {
             }
             self.clean_at.store(failed_writes, Relaxed);
         }
-        failed_writes > 0 && self.bound(bindings).any(|(_, it, touch)| it.has_failed(&touch.range))
+        self.bound(bindings).any(|(_, it, touch)| it.has_failed(&touch.range))
     }
 }
 
@@ -175,11 +178,13 @@ fn toucher(op: Op, place: usize) -> Toucher {
 impl Recorded {
     /// The error that a submission with `bindings` would read. Without one, the errors that it would
     /// overwrite, if it touches any.
-    pub(crate) fn check_contents<'a>(
+    #[inline]
+pub(crate) fn check_contents<'a>(
         &'a self,
         bindings: &'a [Buffer],
     ) -> Result<Option<Overwritten<'a>>> {
-        if !self.footprint.has_failed(bindings, self.device.state().failed_writes()) {
+        let failed_writes = self.device.state().failed_writes();
+if failed_writes == 0 || !self.footprint.has_failed(bindings, failed_writes) {
             return Ok(None);
         }
         let mut overwritten = Overwritten::default();

@@ -210,7 +210,11 @@ impl Table {
         VariableId { recorder: self.id, index, size, kind }
     }
 
-    pub(super) fn check_variable(&self, variable: VariableId) -> Result<()> {
+    pub(crate) fn has_variables(&self) -> bool {
+!self.variables.is_empty()
+}
+
+pub(super) fn check_variable(&self, variable: VariableId) -> Result<()> {
         ensure!(
             variable.recorder == self.id,
             InvalidArgument,

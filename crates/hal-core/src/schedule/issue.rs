@@ -53,15 +53,15 @@ impl Scheduler {
             let is_for_stream = job.host.is_none() && job.failure.is_none();
             let target = is_for_stream.then_some((self, &**stream));
             let readiness = self.device.guard(|| job.needs.readiness(target, watch));
-            let after = match readiness.unwrap_or_else(Readiness::InputFailed) {
-                Readiness::Ready(events) => events,
+            match readiness.unwrap_or_else(Readiness::InputFailed) {
+                Readiness::Ready => {}
                 Readiness::Waiting => return Attempt::Waiting(job),
                 Readiness::InputFailed(error) => {
                     job.fail(error, watch);
                     continue;
-                }
-            };
-            if job.failure.is_some() {
+}
+}
+if job.failure.is_some() {
                 return Attempt::Over(job);
             } else if let Err(error) = job.action.check_contents() {
                 // Work that is still in flight may overwrite those bytes, so look again after it.
@@ -78,7 +78,7 @@ impl Scheduler {
                 return host.run(self, job).map_or_else(Attempt::Over, |()| Attempt::OnHost);
             }
 
-            let weight = job.action.weight();
+            let (weight, after) = (job.action.weight(), job.needs.take_events());
             let mut turn = Turn { stream: &mut **stream, after: &after, event: None };
             let issued = self.device.guard(|| job.action.issue(&mut turn, &job.done)).flatten();
             let event: Option<Arc<dyn Event>> = turn.event;

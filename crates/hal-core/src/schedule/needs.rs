@@ -8,7 +8,7 @@ use super::join::{Join, MAX_WATCHED};
 use super::monitor::Urgency;
 use super::timeline::{Promise, Status, Watch, WatchId};
 use super::wakeups::Wakeups;
-use super::{Scheduler, Timepoint};
+use super::{QueueId, Scheduler, Timepoint};
 use crate::backend::{Event, Stream};
 use crate::{Error, Result};
 
@@ -35,8 +35,8 @@ pub(crate) struct Needs {
     others: SmallVec<[(Timepoint, Need); 2]>,
     /// How many of `others` are met.
     met: usize,
-    /// What the stream must wait for on their account.
-    promises: Promises,
+    /// What the stream must wait for on account of those, and of the inputs.
+    events: Events,
     join: Option<Box<Join>>,
     /// While the job is parked, the points that were not expected when last looked at.
     unexpected: Vec<Timepoint>,
@@ -46,14 +46,17 @@ pub(crate) struct Needs {
     pub(super) has_added_wait: bool,
 }
 
-/// The latest promise of each other stream that a job follows.
-type Promises = SmallVec<[Arc<Promise>; 2]>;
-
-pub(super) type Events = SmallVec<[Arc<dyn Event>; 2]>;
+/// For each other stream that a job follows, the latest event to wait for.
+#[derive(Default)]
+struct Events {
+    events: SmallVec<[Arc<dyn Event>; 1]>,
+    /// The queue and the serial number of each.
+    sources: SmallVec<[(QueueId, u64); 1]>,
+}
 
 pub(super) enum Readiness {
-    /// The job can be issued, behind these events of other streams.
-    Ready(Events),
+    /// The job can be issued, behind its [events](Needs::take_events).
+Ready,
     Waiting,
     InputFailed(Error),
 }
@@ -101,7 +104,12 @@ impl Needs {
 
     /// Notes the points that are not expected yet, and returns whether there are any.
     pub(super) fn find_unexpected(&mut self) -> bool {
-        self.unexpected = self.points().filter(|it| !it.is_expected()).cloned().collect();
+        let are_expected = self.join.is_none()
+            && self.inputs.iter().all(Timepoint::is_expected)
+            && self.others.iter().all(|(point, _)| point.is_expected());
+        if !are_expected {
+            self.unexpected = self.points().filter(|it| !it.is_expected()).cloned().collect();
+        }
         !self.unexpected.is_empty()
     }
 
@@ -130,45 +138,46 @@ impl Needs {
     /// Looks at the needs. While the job must wait, `watch` is woken when that may have changed.
     pub(super) fn readiness(&mut self, target: Target<'_>, watch: Watch<'_>) -> Readiness {
         let target = target.filter(|_| !self.is_on_host);
-        let mut promises = Promises::new();
         let mut is_ready = true;
         for input in &self.inputs {
             match input.status(watch) {
                 Status::Settled(Err(error)) => return Readiness::InputFailed(error),
-                status => is_ready &= meet(status, Need::Success, target, &mut promises).is_some(),
+                status => is_ready &= self.events.meet(status, Need::Success, target).is_some(),
+            }
+        }
+        while is_ready && let Some((point, need)) = self.others.get(self.met) {
+            let met = self.events.meet(point.status(watch), *need, target);
+            self.has_added_wait |= *need == Need::Conflict && met != Some(Met::Already);
+            is_ready = met.is_some();
+            if is_ready {
+                watch.inspect(|(id, _)| point.unwatch(*id));
+                self.met += 1;
             }
         }
         if !is_ready {
             return Readiness::Waiting;
         }
-        for promise in self.promises.drain(..) {
-            keep_latest(&mut promises, promise);
-        }
-        while let Some((point, need)) = self.others.get(self.met) {
-            let met = meet(point.status(watch), *need, target, &mut promises);
-            self.has_added_wait |= *need == Need::Conflict && met != Some(Met::Already);
-            if met.is_none() {
-                self.promises = promises;
-                return Readiness::Waiting;
-            }
-            watch.inspect(|(id, _)| point.unwatch(*id));
-            self.met += 1;
-        }
         watch.inspect(|(id, _)| self.unwatch(*id));
-        Readiness::Ready(promises.iter().map(|promise| promise.event.clone()).collect())
+        Readiness::Ready
+    }
+
+    /// The events of other streams that a ready job's stream must wait for.
+    pub(super) fn take_events(&mut self) -> SmallVec<[Arc<dyn Event>; 1]> {
+        self.events.sources.clear();
+        std::mem::take(&mut self.events.events)
     }
 
     /// Has the host wait for all that the stream could, and returns whether that is a change.
     pub(super) fn move_to_host(&mut self) -> bool {
         self.met = 0;
-        self.promises.clear();
+        self.events = Events::default();
         !std::mem::replace(&mut self.is_on_host, true)
     }
 
     /// Whether the outcome of all that an issued job must finish after is known. Its stream has
     /// waited for that work, but only retiring it tells whether it succeeded.
     pub(super) fn advance(&mut self, has_failed: bool, wakeups: &mut Wakeups) -> bool {
-        let mut is_known = |point: &Timepoint| matches!(point.advance(wakeups), Status::Settled(_));
+        let mut is_known = |point: &Timepoint| point.is_settled() || matches!(point.advance(wakeups), Status::Settled(_));
         while let Some((point, need)) = self.others.last() {
             if *need == Need::Conflict && !is_known(point) {
                 return false;
@@ -206,35 +215,37 @@ enum Met {
     ByWaiting,
 }
 
-/// Whether a `need` of a timepoint with `status` is met, once the stream has waited for `promises`.
-fn meet(status: Status, need: Need, target: Target<'_>, promises: &mut Promises) -> Option<Met> {
-    let promise = match status {
-        Status::Settled(_) => return Some(Met::Already),
-        Status::Pending => return None,
-        Status::Promised(promise) => promise,
-    };
-    if let Some((scheduler, stream)) = target.filter(|_| need != Need::Settled) {
-        let is_same_stream = Arc::ptr_eq(&promise.scheduler, scheduler);
-        if is_same_stream && need != Need::Success {
-            return Some(Met::Already);
-        } else if stream.can_wait(&*promise.event) {
-            return Some(if is_same_stream {
-                Met::Already
-            } else {
-                keep_latest(promises, promise)
-            });
+impl Events {
+    /// Whether a `need` of a timepoint with `status` is met, once the stream has waited for these.
+    fn meet(&mut self, status: Status, need: Need, target: Target<'_>) -> Option<Met> {
+        let promise = match status {
+            Status::Settled(_) => return Some(Met::Already),
+            Status::Pending => return None,
+            Status::Promised(promise) => promise,
+        };
+        if let Some((scheduler, stream)) = target.filter(|_| need != Need::Settled) {
+            let is_same_stream = Arc::ptr_eq(&promise.scheduler, scheduler);
+            if is_same_stream && need != Need::Success {
+                return Some(Met::Already);
+            } else if stream.can_wait(&*promise.event) {
+                return Some(if is_same_stream { Met::Already } else { self.add(&promise) });
+            }
         }
+        promise.ask_monitor(Urgency::Eager);
+        None
     }
-    promise.ask_monitor(Urgency::Eager);
-    None
-}
 
-/// Adds `promise`, unless waiting for a later one of its stream covers it.
-fn keep_latest(promises: &mut Promises, promise: Arc<Promise>) -> Met {
-    match promises.iter_mut().find(|it| Arc::ptr_eq(&it.scheduler, &promise.scheduler)) {
-        Some(known) if known.serial >= promise.serial => return Met::Already,
-        Some(known) => *known = promise,
-        None => promises.push(promise),
+    /// Adds the event of `promise`, unless a later one of its stream covers it.
+    fn add(&mut self, promise: &Promise) -> Met {
+        let source = (promise.scheduler.id, promise.serial);
+        match self.sources.iter().position(|(queue, _)| *queue == source.0) {
+            Some(known) if self.sources[known].1 >= promise.serial => return Met::Already,
+            Some(known) => (self.sources[known], self.events[known]) = (source, promise.event.clone()),
+            None => {
+                self.sources.push(source);
+                self.events.push(promise.event.clone());
+            }
+        }
+        Met::ByWaiting
     }
-    Met::ByWaiting
 }

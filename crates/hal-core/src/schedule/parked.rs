@@ -10,12 +10,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::held::Held;
 use super::timeline::WatchId;
 use super::wakeups::{Dependent, Wakeups, Watcher};
 use super::{Job, Scheduler, Timepoint, semaphore};
-use crate::sync::Mutex;
+use crate::sync::{AtomicBool, Mutex};
 use crate::trace::{self, Activity};
 
 /// A parked job. It lives in the watch lists of the timelines that it waits for.
@@ -34,20 +35,20 @@ pub(super) struct DueJobs {
     list: Mutex<List>,
     /// Held by the thread that resumes some, so that they take their places in order.
     resuming: Mutex<()>,
+/// Whether any is listed, or has been taken out and has no place yet. Written under `list`.
+has_any: AtomicBool,
 }
 
 #[derive(Default)]
 struct List {
     jobs: BTreeMap<WatchId, Arc<Parked>>,
-    /// One has been taken out, and may not have its place yet.
-    is_resuming: bool,
+    
     has_worker: bool,
 }
 
 impl DueJobs {
     pub(super) fn is_empty(&self) -> bool {
-        let list = self.list.lock();
-        list.jobs.is_empty() && !list.is_resuming
+        !self.has_any.load(Ordering::Acquire)
     }
 
     /// Resumes as many as the budget allows.
@@ -60,7 +61,7 @@ impl DueJobs {
                 .first_entry()
                 .filter(|_| wakeups.spend_on_resuming())
                 .map(|it| it.remove());
-            list.is_resuming = first.is_some();
+            self.has_any.store(first.is_some() || !list.jobs.is_empty(), Ordering::Release);
             drop(list);
             let Some(parked) = first else { return };
             parked.resume(wakeups);
@@ -92,7 +93,10 @@ impl Parked {
     }
 
     pub(super) fn mark_due(self: &Arc<Self>) {
-        self.scheduler.device.due.list.lock().jobs.insert(self.id, self.clone());
+        let due = &self.scheduler.device.due;
+        let mut list = due.list.lock();
+        list.jobs.insert(self.id, self.clone());
+        due.has_any.store(true, Ordering::Release);
     }
 
     /// Gives the job its place if it waits for nothing unexpected. Otherwise it watches again.

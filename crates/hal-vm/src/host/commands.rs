@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use hal_core::{Arg, Buffer, Channel, Device, Operand, Order, Recorder, Result, error};
+use hal_core::{Arg, Buffer, Channel, Device, Operand, Order, ParamUse, Recorder, Result, error};
 use smallvec::SmallVec;
 
 use super::device::NamedKernel;
@@ -145,14 +145,20 @@ impl Commands {
             }
         });
         let bound = bound.collect::<Result<Vec<_>>>()?;
-        let mut operands = bound.iter().map(|bound| match bound {
-            Bound::Buffer(buffer) => buffer.write(),
-            Bound::Slot(slot) => slot.write(),
+        let mut operands = bound.iter().zip(&self.regions).map(|(bound, region)| match bound {
+            Bound::Buffer(buffer) if region.is_constant() => (buffer.read(), buffer.read()),
+            Bound::Buffer(buffer) => (buffer.may_write(), buffer.read()),
+            Bound::Slot(slot) => (slot.may_write(), slot.read()),
         });
-        let mut next = || operands.next().expect("a command is pushed after its operands");
+        // A module does not say which bindings a kernel writes, but its PTX may.
+        let mut next_binding = |is_read_only: bool| {
+            let (any, read) = operands.next().expect("a command is pushed after its operands");
+            if is_read_only { read } else { any }
+        };
         let mut values = self.constants.iter().map(|value| Arg::bytes(bytemuck::bytes_of(value)));
         let mut args = Vec::new();
         for command in &self.list {
+let mut next = || next_binding(false);
             match command {
                 Command::Fill(pattern) => pattern.fill(&mut rec, next())?,
                 Command::Update(bytes) => rec.update(next(), bytes)?,
@@ -160,7 +166,9 @@ impl Commands {
                 Command::Dispatch { kernel, grid, bindings, constants } => {
                     let (kernel, grid) = (&kernel.kernel, grid.ok_or_else(&mut next));
                     args.clear();
-                    args.extend((0..*bindings).map(|_| Arg::from(next())));
+                    let uses = &kernel.info().param_uses;
+                    let is_read_only = |index| uses.get(index).is_some_and(ParamUse::is_read_only);
+                    args.extend((0..*bindings).map(|it| Arg::from(next_binding(is_read_only(it)))));
                     args.extend(values.by_ref().take(*constants));
                     match grid {
                         // SAFETY: the caller vouches for the dispatch.
@@ -182,6 +190,10 @@ impl Commands {
 }
 
 impl Region {
+    fn is_constant(&self) -> bool {
+        matches!(&self.place, Place::Memory(memory) if memory.allocation.constant)
+    }
+
     fn end(&self) -> usize {
         self.offset.saturating_add(self.len) as usize
     }

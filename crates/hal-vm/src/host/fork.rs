@@ -83,7 +83,7 @@ impl Copier<'_> {
         let copy = match self.buffers.entry((original.address()?, original.len())) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let copy = queue.device().allocate_in(original.kind(), original.len())?;
+                let copy = queue.device().allocate_uninit_in(original.kind(), original.len())?;
                 queue.copy(original, &copy).send()?.wait()?;
                 new.insert(Arc::new(Memory::external(copy)))
             }

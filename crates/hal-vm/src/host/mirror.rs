@@ -38,7 +38,7 @@ impl Mirrors {
         let copy = match self.0.iter().find(|mirror| is_same(&mirror.original, original)) {
             Some(mirror) => mirror.copy.clone(),
             None => {
-                let copy = queue.device().allocate(original.whole.len())?;
+                let copy = queue.device().allocate_uninit(original.whole.len())?;
                 let queue = queue.clone();
                 self.0.push(Mirror { original: original.clone(), copy: copy.clone(), queue });
                 copy

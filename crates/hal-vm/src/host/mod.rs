@@ -52,7 +52,7 @@ pub(crate) struct Options {
     pub(crate) channel: Option<Channel>,
     /// By the names that they are imported under.
     pub(crate) closures: HashMap<String, Closure>,
-    pub(crate) early_launch: bool,
+    pub(crate) loads_plainly: bool,
     pub(crate) timeout: Option<Duration>,
     pub(crate) max_in_flight: Option<usize>,
 }
@@ -110,7 +110,7 @@ impl Runtime {
             handles: (0..options.queues.len()).map(device::Handles::new).collect(),
             parameters: options.parameters,
             channel: options.channel.map(|channel| Arc::new(channel) as _),
-            early_launch: options.early_launch,
+            early_launch: !options.loads_plainly,
         });
         let watch = Watch::new(options.timeout);
         let runtime = Self {

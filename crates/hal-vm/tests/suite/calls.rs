@@ -179,8 +179,8 @@ fn a_loop_of_calls_reuses_its_memory(device: &Device) -> Result<()> {
 fn early_launch_changes_no_result(device: &Device) -> Result<()> {
     let module = Module::new(MODEL)?;
     // SAFETY: the fixture is our own.
-    let early = unsafe { module.loader(device).early_launch().load() }?;
-    let [early, plain] = [early, load(device, MODEL)?].map(|mut model| {
+    let plain = unsafe { module.loader(device).without_early_launch().load() }?;
+    let [plain, early] = [plain, load(device, MODEL)?].map(|mut model| {
         // Each call has two dependent kernels, and reuses the memory that the last one wrote.
         let inputs = (0..200u8).map(|start| tensor(device, &[2, 3], &ramp(start.into())[..6]));
         let outputs: Vec<_> = inputs.map(|x| model.call("layers", &[x])).collect();

@@ -29,6 +29,7 @@ pub(crate) fn run(open: Option<impl Fn() -> Result<Device> + Copy + Send + 'stat
         a_file_rewritten_after_opening_is_an_error,
         a_file_that_is_renamed_or_removed_still_loads,
         overlapping_targets_are_refused,
+        a_loaded_buffer_takes_no_other_type_or_shape,
         tied_weights_share_a_buffer_and_reload_into_it,
         only_the_host_maps_and_writes_stay_private,
     ];
@@ -206,6 +207,23 @@ fn a_file_that_is_renamed_or_removed_still_loads(device: &Device) -> Result<()> 
     assert_eq!(weights.load(device)?["t0"].download::<u8>()?, sample.tensors[0]);
     fs::remove_file(renamed)?;
     assert_eq!(weights.load(device)?["t0"].download::<u8>()?, sample.tensors[0]);
+    Ok(())
+}
+
+fn a_loaded_buffer_takes_no_other_type_or_shape(device: &Device) -> Result<()> {
+    let open = |data_type: &str, shape: [usize; 2]| {
+        let entry = json!({"dtype": data_type, "shape": shape, "data_offsets": [0, 4]});
+        let header = json!({"w": entry}).to_string();
+        Weights::from_bytes([&header.len().to_le_bytes(), header.as_bytes(), &[1; 4]].concat())
+    };
+    let buffers = open("BF16", [1, 2])?.load(device)?;
+    let add = |tensor: &_| Load::new(&device.queue(0)).add_into(tensor, &buffers["w"]);
+    add(open("BF16", [1, 2])?.tensor("w")?)?;
+    for wrong in [open("F16", [1, 2])?, open("BF16", [2, 1])?] {
+        let error = add(wrong.tensor("w")?).unwrap_err().to_string();
+        assert!(error.contains("its target holds BF16 [1, 2]"), "{error}");
+        add(&wrong.tensor("w")?.part(0..4)?)?;
+    }
     Ok(())
 }
 

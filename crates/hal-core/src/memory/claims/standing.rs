@@ -10,6 +10,8 @@
 
 use std::sync::{Arc, Weak};
 
+use smallvec::SmallVec;
+
 use crate::memory::{Allocation, Touch};
 use crate::schedule::{Admission, QueueId, Stage};
 use crate::sync::Mutex;
@@ -24,7 +26,7 @@ struct Replays {
     key: (QueueId, Stage),
     latest: Timepoint,
     /// The touches that have no standing claim.
-    missing: Vec<usize>,
+    missing: SmallVec<[usize; 4]>,
 }
 
 /// What an allocation keeps.
@@ -69,11 +71,13 @@ impl StandingClaims {
         }
         let mut missing = std::mem::take(&mut all[replays].missing);
         drop(all);
-        missing.retain(|&touch| {
+        missing.retain(|&mut touch| {
             let standing = StandingClaim { owner: Arc::downgrade(&self.0), replays, touch };
             !touches[touch].0.claim(&touches[touch].1, stage, job, Some(standing))
         });
-        self.0.lock()[replays].missing.append(&mut missing);
+        if !missing.is_empty() {
+self.0.lock()[replays].missing.append(&mut missing);
+}
     }
 }
 
