@@ -217,7 +217,7 @@ fn a_failure_in_an_indirect_dispatch_stops_what_follows() -> Result<()> {
         ([1, 65536, 1], Err(ErrorKind::OutOfRange), 1),
     ] {
         counts.upload(&[0u32; 4])?;
-let (grid, called) = (device.upload(&wanted)?, device.upload(&[0u32])?);
+        let (grid, called) = (device.upload(&wanted)?, device.upload(&[0u32])?);
         let mut rec = device.record();
         let count_call = |group: &cpu_hal::Workgroup<'_>| {
             group.atomics(0)?[0].fetch_add(1, SeqCst);

@@ -8,6 +8,7 @@ mod gpu {
     pub(crate) mod compilers;
     pub(crate) mod faults;
     pub(crate) mod features;
+    pub(crate) mod hidden;
     pub(crate) mod interop;
     pub(crate) mod launches;
     pub(crate) mod native;
@@ -19,7 +20,9 @@ mod gpu {
 use std::process::{Command, ExitCode};
 
 use gpu::support::{Need, Test, open};
-use gpu::{captured, compilers, faults, features, interop, launches, native, placement, replays};
+use gpu::{
+    captured, compilers, faults, features, hidden, interop, launches, native, placement, replays,
+};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
 fn main() -> ExitCode {
@@ -29,6 +32,7 @@ fn main() -> ExitCode {
         captured::TESTS,
         compilers::TESTS,
         features::TESTS,
+        hidden::TESTS,
         interop::TESTS,
         launches::TESTS,
         native::TESTS,

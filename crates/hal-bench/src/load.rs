@@ -46,9 +46,11 @@ pub(crate) fn send(bench: &Bench, report: &mut Report) -> Result<()> {
     const TURNS: usize = 300;
     let weights = (0..400).map(|_| bench.device.upload(&bench.step.download::<u32>()?));
     let weights = weights.collect::<Result<Vec<_>, _>>()?;
-    for (allocations, queues, what) in
-        [(40, 1, "40 allocations"), (400, 1, "400 allocations"), (400, 4, "400 weights that four queues share")]
-    {
+    for (allocations, queues, what) in [
+        (40, 1, "40 allocations"),
+        (400, 1, "400 allocations"),
+        (400, 4, "400 weights that four queues share"),
+    ] {
         let sums = (1..allocations).map(|_| bench.zeros()).collect::<Result<Vec<_>>>()?;
         let step = |index: usize| if queues > 1 { &weights[index] } else { &bench.step };
         let mut others = Vec::new();
@@ -63,8 +65,8 @@ pub(crate) fn send(bench: &Bench, report: &mut Report) -> Result<()> {
         let mut nodes = Vec::new();
         for (index, sum) in sums.iter().enumerate() {
             add(&mut rec, &bench.add, sum.write(), step(index).read())?;
-rec.barrier();
-nodes.push(([sum.address()?, step(index).address()?], index.saturating_sub(1)..index));
+            rec.barrier();
+            nodes.push(([sum.address()?, step(index).address()?], index.saturating_sub(1)..index));
         }
         let commands = rec.finish()?;
         let graph = bench.raw.graph(nodes.into_iter())?;
@@ -73,14 +75,14 @@ nodes.push(([sum.address()?, step(index).address()?], index.saturating_sub(1)..i
             [
                 &mut || {
                     disturb()?;
-let start = Instant::now();
-let done = queue.submit(&commands).send()?;
+                    let start = Instant::now();
+                    let done = queue.submit(&commands).send()?;
                     let sent = start.elapsed();
                     Ok(done.wait().map(|()| sent)?)
                 },
                 &mut || {
                     disturb()?;
-let sent = time(|| bench.raw.launch_graph(&graph))?;
+                    let sent = time(|| bench.raw.launch_graph(&graph))?;
                     bench.raw.synchronize().map(|()| sent)
                 },
             ],

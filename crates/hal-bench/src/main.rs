@@ -66,7 +66,7 @@ const IN_PROCESS: Benchmarks<Bench> = &[
     ("round-trip", submissions::round_trip),
     ("hop", submissions::hop),
     ("conflicting", submissions::conflicting),
-("indirect", submissions::indirect),
+    ("indirect", submissions::indirect),
     ("alloca", submissions::alloca),
     ("send", load::send),
     ("await", load::awaiting),

@@ -64,12 +64,22 @@ pub(crate) fn hop(bench: &Bench, report: &mut Report) -> Result<()> {
     let (sum, queues) = (bench.zeros()?, [0, 1].map(|index| bench.device.queue(index)));
     let operands = [sum.address()?, bench.step.address()?];
     let commands = bench.chain(bench.device.record_reusable(), &bench.add, &sum, 1)?;
-    let [inferred, ours, raw] = compare(TURNS, [
-            &mut || time(|| {
-                let mut hops = queues.iter().cycle().take(HOPS).map(|it| it.submit(&commands).send());
-                Ok(hops.try_fold(None, |_, done| done.map(Some))?.expect("there are hops").wait()?)
-            }),
-            &mut || { time(|| { let baton = Semaphore::new();
+    let [inferred, ours, raw] = compare(
+        TURNS,
+        [
+            &mut || {
+                time(|| {
+                    let mut hops =
+                        queues.iter().cycle().take(HOPS).map(|it| it.submit(&commands).send());
+                    Ok(hops
+                        .try_fold(None, |_, done| done.map(Some))?
+                        .expect("there are hops")
+                        .wait()?)
+                })
+            },
+            &mut || {
+                time(|| {
+                    let baton = Semaphore::new();
                     for (hop, queue) in (0..HOPS as u64).zip(queues.iter().cycle()) {
                         queue
                             .submit(&commands)
@@ -92,7 +102,13 @@ pub(crate) fn hop(bench: &Bench, report: &mut Report) -> Result<()> {
         ],
     )?;
     let (baseline, raw) = ("raw events", raw.per(HOPS));
-    report.row("hop between queues, with a kernel", inferred.per(HOPS), baseline, raw, Target::Within(1.3));
+    report.row(
+        "hop between queues, with a kernel",
+        inferred.per(HOPS),
+        baseline,
+        raw,
+        Target::Within(1.3),
+    );
     report.row("the same, through a semaphore", ours.per(HOPS), baseline, raw, Target::None);
     bench.check([&sum], 3 * total(TURNS) * HOPS)
 }

@@ -128,7 +128,7 @@ impl Args {
         loader = modules.libraries.iter().fold(loader, |loader, library| loader.link(library));
         loader = devices[1..].iter().fold(loader, |loader, it| loader.add_device(&it.queue(0)));
         if !self.early_launch {
-loader = loader.without_early_launch();
+            loader = loader.without_early_launch();
         }
         if self.allow_mismatched_parameters {
             loader = loader.allow_mismatched_parameters();

@@ -136,10 +136,14 @@ impl Context {
 
     /// Makes this context current until the result is dropped.
     pub(crate) fn enter(&self) -> Result<impl Sized> {
+        // SAFETY: this only writes its result.
+        if unsafe { get!(self.api(), cuCtxGetCurrent()) } == Ok(self.raw()) {
+            return Ok(None);
+        }
         // SAFETY: the context is retained, and the guard pops what this pushes, on this thread.
         unsafe { call!(self.api(), cuCtxPushCurrent(self.raw())) }?;
         // SAFETY: as above.
-        Ok(Finally(|| _ = unsafe { (self.api().cuCtxPopCurrent)(&mut std::ptr::null_mut()) }))
+        Ok(Some(Finally(|| _ = unsafe { (self.api().cuCtxPopCurrent)(&mut std::ptr::null_mut()) })))
     }
 
     /// Runs `function` with its calls exempt from other threads' stream captures. By default a

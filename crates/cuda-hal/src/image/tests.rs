@@ -75,6 +75,33 @@ fn a_c_signature_reads_the_same_in_every_format() {
 }
 
 #[test]
+fn nvccs_kernels_have_the_globals_that_they_may_touch() {
+    use hal_core::backend::Access::{MayWrite, Read, Write};
+    let globals = |name: &str, kernel: &str| {
+        let globals = parse(name).modules[0].symbols.globals_of(kernel.as_bytes());
+        Vec::from_iter(globals.into_iter().map(|it| (it.name, it.access)))
+    };
+    assert_eq!(
+        globals("hidden.ptx", "read_late"),
+        [("offset".into(), Read), ("scale".into(), Read)]
+    );
+    assert_eq!(globals("hidden.ptx", "write_late"), [("offset".into(), Write)]);
+    assert_eq!(globals("hidden.ptx", "sine"), []);
+    assert_eq!(
+        globals("hidden.cubin", "sine"),
+        [("offset".into(), MayWrite), ("scale".into(), Read)]
+    );
+}
+
+#[test]
+fn an_iree_kernel_stores_only_through_its_result_and_can_launch_early() {
+    let image = parse("multiply-iree-3.14.fb").rewritten();
+    let uses = image.exports[0].info.param_uses[..3].iter().map(|it| it.is_read_only());
+    assert_eq!(Vec::from_iter(uses), [true, true, false]);
+    assert!(image.exports[0].needs.early_launch);
+}
+
+#[test]
 fn all_three_iree_containers_give_bindings_then_constants() {
     for (name, format, constants, threads) in [
         ("multiply-iree-3.14.fb", Format::Iree, 4, 32),

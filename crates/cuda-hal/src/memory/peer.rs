@@ -65,7 +65,7 @@ impl Allocator {
             copy(peer, &*theirs, peer, &*pinned)?;
             copy(self, &*ours, peer, &*theirs)?;
             host.write_bytes(0, PROBE);
-copy(self, &*pinned, self, &*ours)?;
+            copy(self, &*pinned, self, &*ours)?;
             Ok(std::slice::from_raw_parts(host, PROBE) == pattern)
         }
     }

@@ -42,8 +42,8 @@ pub(crate) struct State {
     /// The function that the fault has hit.
     pub(crate) failed: Option<&'static str>,
     pub(crate) is_dead: bool,
-/// Copies between its two GPUs succeed but move nothing.
-pub(crate) loses_peer_copies: bool,
+    /// Copies between its two GPUs succeed but move nothing.
+    pub(crate) loses_peer_copies: bool,
     pub(crate) calls: Vec<&'static str>,
     /// Calls that a real driver would have refused or crashed on.
     pub(crate) misuses: Vec<String>,
@@ -60,8 +60,8 @@ pub(crate) loses_peer_copies: bool,
     /// The kind of node that such a graph turns out to have.
     pub(crate) captured: CUgraphNodeType,
     /// What was last copied to each address of device memory.
-copied: BTreeMap<u64, Vec<u8>>,
-next_handle: u64,
+    copied: BTreeMap<u64, Vec<u8>>,
+    next_handle: u64,
 }
 
 pub(crate) struct Object {
@@ -224,7 +224,8 @@ impl State {
             let (_, block) = self.live.range(..=address).next_back()?;
             let bytes = std::ptr::slice_from_raw_parts_mut(address as *mut u8, len);
             // SAFETY: the fake's pinned memory is real, and the range has just been checked.
-            (block.kind == Kind::HostMemory && self.misuses.is_empty()).then(|| unsafe { &mut *bytes })
+            (block.kind == Kind::HostMemory && self.misuses.is_empty())
+                .then(|| unsafe { &mut *bytes })
         };
         let known = || self.copied.get(&source).filter(|bytes| bytes.len() == len).cloned();
         let Some(bytes) = host(source).map(|bytes| bytes.to_vec()).or_else(known) else { return };

@@ -31,15 +31,17 @@ fn copy_between(first: &Device, second: &Device) -> Result<()> {
 #[test]
 fn two_gpus_copy_peer_to_peer_if_they_can_and_else_through_the_host() {
     // The first peer copy is a trial, which takes three ordinary ones too.
-for (are_peers, are_lost, expected) in [(true, false, [3, 1, 3]), (true, true, [1, 1, 7]), (false, false, [0, 0, 4])] {
+    for (are_peers, are_lost, expected) in
+        [(true, false, [3, 1, 3]), (true, true, [1, 1, 7]), (false, false, [0, 0, 4])]
+    {
         let (outcome, fake) = with_fake(None, move || {
             state().profile.are_peers = are_peers;
-state().loses_peer_copies = are_lost;
+            state().loses_peer_copies = are_lost;
             copy_between(&open("cuda://0", &[])?, &open("cuda://1", &[])?)
         });
         outcome.unwrap();
         let names = ["cuMemcpyPeerAsync", "cuMemPoolSetAccess", "cuMemcpyAsync"];
-        
+
         assert_eq!(names.map(|name| count(&fake.calls, name)), expected);
     }
 }

@@ -83,6 +83,7 @@ entries! { |fake|
         *out = fake.create(Kind::Context, device as usize) as _
     }
     Release cuDevicePrimaryCtxRelease[device: CUdevice] { fake.release_context(device) }
+    Anywhere cuCtxGetCurrent[out: *mut CUcontext] { *out = std::ptr::null_mut() }
     Anywhere cuCtxPushCurrent[context: CUcontext] {
         fake.get(Kind::Context, context as _);
         PUSHED.set(PUSHED.get() + 1);

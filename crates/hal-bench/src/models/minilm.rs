@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 
-use super::{CUDA, Call, PLAIN, FASTEST_IREE, Models, NO_SLOWER, SECONDS, TURNS, WITHOUT};
+use super::{CUDA, Call, FASTEST_IREE, Models, NO_SLOWER, PLAIN, SECONDS, TURNS, WITHOUT};
 use crate::measure::{take_turns, time};
 use crate::python;
 use crate::report::{Report, Target};

@@ -121,7 +121,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let list = passed.iter().map(|argument| match argument {
         Passed::Buffer(buffer) => buffer.write().into(),
         Passed::Value(bytes, Some(kind)) => Arg::scalar(bytes, *kind),
-Passed::Value(bytes, None) => Arg::bytes(bytes),
+        Passed::Value(bytes, None) => Arg::bytes(bytes),
     });
     let mut recorder = device.record_reusable();
     // SAFETY: the user vouches for the kernel and its arguments, as in any launch.
@@ -191,10 +191,16 @@ fn parse_argument(spec: &str) -> Result<Argument> {
         // PTX has no type for the parameters that are small floats.
         let kind = match array.ty.element.to_string().as_str() {
             "f32" | "f64" => Some(ScalarKind::Float),
-            name => name.trim_start_matches(['s', 'u']).starts_with('i').then_some(ScalarKind::Integer),
+            name => {
+                name.trim_start_matches(['s', 'u']).starts_with('i').then_some(ScalarKind::Integer)
+            }
         };
         let is_scalar = array.ty.shape.is_empty();
-        return Ok(if is_scalar { Argument::Value(array.bytes, kind) } else { Argument::Buffer(array) });
+        return Ok(if is_scalar {
+            Argument::Value(array.bytes, kind)
+        } else {
+            Argument::Buffer(array)
+        });
     };
     // C's layout: each field is aligned to its elements' size, and the whole to the largest.
     let mut bytes = Vec::new();

@@ -15,11 +15,11 @@ pub struct Uri<'a> {
 
 impl<'a> Uri<'a> {
     /// Splits `text` into its parts. Only a driver can tell whether they make sense.
-///
-/// # Errors
-///
-/// `InvalidArgument` if it does not have the form of a URI.
-pub fn parse(text: &'a str) -> Result<Self> {
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if it does not have the form of a URI.
+    pub fn parse(text: &'a str) -> Result<Self> {
         let (device, query) = text.split_once('?').unwrap_or((text, ""));
         let (scheme, path) = device.split_once("://").unwrap_or((device, ""));
         if let Some((name, rest)) = scheme.split_once(':') {
@@ -34,12 +34,12 @@ pub fn parse(text: &'a str) -> Result<Self> {
     }
 
     /// The options as keys and values, in the order they were given.
-pub fn options(&self) -> &[(&'a str, &'a str)] {
-&self.options
-}
+    pub fn options(&self) -> &[(&'a str, &'a str)] {
+        &self.options
+    }
 
-/// The driver's name.
-pub fn scheme(&self) -> &'a str {
+    /// The driver's name.
+    pub fn scheme(&self) -> &'a str {
         self.scheme
     }
 

@@ -29,8 +29,8 @@ pub(crate) struct Allocation {
     alloca: Option<Timepoint>,
     pub(super) usage: Mutex<Usage>,
     /// If not, it refuses no touch. It is read and written under its device's lock.
-is_restricted: AtomicBool,
-pub(super) failed: FailedBytes,
+    is_restricted: AtomicBool,
+    pub(super) failed: FailedBytes,
     pub(super) backing: Mutex<Option<Backing>>,
     pub(crate) device: Device,
     pub(super) tag: std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>,
@@ -65,7 +65,7 @@ impl Allocation {
             alloca: None,
             usage: Mutex::default(),
             is_restricted: AtomicBool::new(false),
-failed: FailedBytes::default(),
+            failed: FailedBytes::default(),
             backing: Mutex::new(backing),
             device: device.clone(),
             tag: std::sync::OnceLock::new(),
@@ -167,8 +167,8 @@ failed: FailedBytes::default(),
     /// Refuses a job that may not make `touch`, and has it follow the alloca.
     pub(crate) fn admit(&self, touch: &Touch, job: &mut Admission<'_>) -> Result<()> {
         if self.is_restricted.load(Ordering::Relaxed) {
-self.usage.lock().check(touch)?;
-}
+            self.usage.lock().check(touch)?;
+        }
         self.follow_alloca(job);
         Ok(())
     }
@@ -274,7 +274,7 @@ self.usage.lock().check(touch)?;
         let mut usage = self.usage.lock();
         usage.rules().check_live()?;
         self.is_restricted.store(true, Ordering::Relaxed);
-usage.deallocate().into_iter().for_each(|end| admission.needs.push(end, Need::Order));
+        usage.deallocate().into_iter().for_each(|end| admission.needs.push(end, Need::Order));
         self.follow_alloca(admission);
         Ok(())
     }

@@ -172,10 +172,11 @@ impl Buffer {
     /// It fails as [any access](Self) does.
     pub fn invalidate(&self, error: Error) -> Result<()> {
         let mut is_claimed = false;
-        let outcome = self.allocation.with_host_claim(self.range.clone(), Access::Overwrite, || {
-            is_claimed = true;
-            Err(error)
-        });
+        let outcome =
+            self.allocation.with_host_claim(self.range.clone(), Access::Overwrite, || {
+                is_claimed = true;
+                Err(error)
+            });
         if is_claimed { Ok(()) } else { outcome }
     }
 

@@ -242,8 +242,8 @@ impl Action for Execute {
     fn check(&mut self) -> Result<()> {
         self.serial = self.commands.0.check_bindings(&self.bindings)?;
         if self.commands.0.table.has_variables() || !self.assignments.is_empty() {
-self.values = self.commands.0.check_assignments(&self.assignments)?;
-}
+            self.values = self.commands.0.check_assignments(&self.assignments)?;
+        }
         Ok(())
     }
 

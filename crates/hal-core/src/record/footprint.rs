@@ -50,8 +50,11 @@ impl Footprint {
         // Most commands repeat an entry's last touch, which need not be sorted again.
         let mut last = SmallVec::<[Option<Touch>; 8]>::from_elem(None, table.entries.len());
         list.for_each_command(&mut |list, index| {
-            for (place, region) in list.regions(index).iter().enumerate().filter(|it| !it.1.is_empty()) {
-                let (access, by) = (region.access.min(Access::Write), toucher(list.op(index), place));
+            for (place, region) in
+                list.regions(index).iter().enumerate().filter(|it| !it.1.is_empty())
+            {
+                let (access, by) =
+                    (region.access.min(Access::Write), toucher(list.op(index), place));
                 let touch = Touch { range: region.range(), access, by };
                 if last[region.entry()].as_ref() != Some(&touch) {
                     add(region.entry(), last[region.entry()].insert(touch).clone());
@@ -119,9 +122,9 @@ impl Footprint {
     /// name, where one of the two is written.
     pub(super) fn aliases(&self, bindings: &[Buffer]) -> bool {
         if bindings.is_empty() {
-return false;
-}
-let conflict = |a: &Touch, b: &Touch| {
+            return false;
+        }
+        let conflict = |a: &Touch, b: &Touch| {
             (a.access.writes() || b.access.writes()) && overlap(&a.range, &b.range)
         };
         let mut bound: SmallVec<[_; 16]> = self.bound(bindings).collect();
@@ -179,12 +182,12 @@ impl Recorded {
     /// The error that a submission with `bindings` would read. Without one, the errors that it would
     /// overwrite, if it touches any.
     #[inline]
-pub(crate) fn check_contents<'a>(
+    pub(crate) fn check_contents<'a>(
         &'a self,
         bindings: &'a [Buffer],
     ) -> Result<Option<Overwritten<'a>>> {
         let failed_writes = self.device.state().failed_writes();
-if failed_writes == 0 || !self.footprint.has_failed(bindings, failed_writes) {
+        if failed_writes == 0 || !self.footprint.has_failed(bindings, failed_writes) {
             return Ok(None);
         }
         let mut overwritten = Overwritten::default();

@@ -211,10 +211,10 @@ impl Table {
     }
 
     pub(crate) fn has_variables(&self) -> bool {
-!self.variables.is_empty()
-}
+        !self.variables.is_empty()
+    }
 
-pub(super) fn check_variable(&self, variable: VariableId) -> Result<()> {
+    pub(super) fn check_variable(&self, variable: VariableId) -> Result<()> {
         ensure!(
             variable.recorder == self.id,
             InvalidArgument,

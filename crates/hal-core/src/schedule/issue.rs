@@ -59,9 +59,9 @@ impl Scheduler {
                 Readiness::InputFailed(error) => {
                     job.fail(error, watch);
                     continue;
-}
-}
-if job.failure.is_some() {
+                }
+            }
+            if job.failure.is_some() {
                 return Attempt::Over(job);
             } else if let Err(error) = job.action.check_contents() {
                 // Work that is still in flight may overwrite those bytes, so look again after it.

@@ -56,7 +56,7 @@ struct Events {
 
 pub(super) enum Readiness {
     /// The job can be issued, behind its [events](Needs::take_events).
-Ready,
+    Ready,
     Waiting,
     InputFailed(Error),
 }
@@ -177,7 +177,9 @@ impl Needs {
     /// Whether the outcome of all that an issued job must finish after is known. Its stream has
     /// waited for that work, but only retiring it tells whether it succeeded.
     pub(super) fn advance(&mut self, has_failed: bool, wakeups: &mut Wakeups) -> bool {
-        let mut is_known = |point: &Timepoint| point.is_settled() || matches!(point.advance(wakeups), Status::Settled(_));
+        let mut is_known = |point: &Timepoint| {
+            point.is_settled() || matches!(point.advance(wakeups), Status::Settled(_))
+        };
         while let Some((point, need)) = self.others.last() {
             if *need == Need::Conflict && !is_known(point) {
                 return false;
@@ -240,7 +242,9 @@ impl Events {
         let source = (promise.scheduler.id, promise.serial);
         match self.sources.iter().position(|(queue, _)| *queue == source.0) {
             Some(known) if self.sources[known].1 >= promise.serial => return Met::Already,
-            Some(known) => (self.sources[known], self.events[known]) = (source, promise.event.clone()),
+            Some(known) => {
+                (self.sources[known], self.events[known]) = (source, promise.event.clone())
+            }
             None => {
                 self.sources.push(source);
                 self.events.push(promise.event.clone());

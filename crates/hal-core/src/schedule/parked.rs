@@ -35,14 +35,14 @@ pub(super) struct DueJobs {
     list: Mutex<List>,
     /// Held by the thread that resumes some, so that they take their places in order.
     resuming: Mutex<()>,
-/// Whether any is listed, or has been taken out and has no place yet. Written under `list`.
-has_any: AtomicBool,
+    /// Whether any is listed, or has been taken out and has no place yet. Written under `list`.
+    has_any: AtomicBool,
 }
 
 #[derive(Default)]
 struct List {
     jobs: BTreeMap<WatchId, Arc<Parked>>,
-    
+
     has_worker: bool,
 }
 

@@ -20,7 +20,7 @@ use crate::workers::Workers;
 /// Everything that one queue has been given and has not yet finished.
 pub(crate) struct Scheduler {
     pub(super) id: QueueId,
-admitted: Mutex<Admitted>,
+    admitted: Mutex<Admitted>,
     /// `None` once the queue has closed, which no job outlives.
     pub(super) issuer: Mutex<Option<Issuer>>,
     /// The held jobs that a worker is to look at.

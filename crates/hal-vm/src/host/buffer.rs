@@ -65,7 +65,7 @@ impl Request {
 
     pub(super) fn allocate(self, device: &Device, len: u64) -> Result<Memory> {
         // A program writes what it allocates before it reads it.
-device.allocate_uninit_in(self.kind, len as usize).map(|buffer| self.wrap(buffer))
+        device.allocate_uninit_in(self.kind, len as usize).map(|buffer| self.wrap(buffer))
     }
 
     /// Wraps `whole`, which was allocated for this request.

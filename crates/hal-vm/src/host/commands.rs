@@ -158,7 +158,7 @@ impl Commands {
         let mut values = self.constants.iter().map(|value| Arg::bytes(bytemuck::bytes_of(value)));
         let mut args = Vec::new();
         for command in &self.list {
-let mut next = || next_binding(false);
+            let mut next = || next_binding(false);
             match command {
                 Command::Fill(pattern) => pattern.fill(&mut rec, next())?,
                 Command::Update(bytes) => rec.update(next(), bytes)?,

@@ -76,8 +76,8 @@ impl StandingClaims {
             !touches[touch].0.claim(&touches[touch].1, stage, job, Some(standing))
         });
         if !missing.is_empty() {
-self.0.lock()[replays].missing.append(&mut missing);
-}
+            self.0.lock()[replays].missing.append(&mut missing);
+        }
     }
 }
 
