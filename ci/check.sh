@@ -28,5 +28,5 @@ cargo test --locked --package hal-trace --features tracy --test cpu tracy
 cargo xtask candle
 cargo xtask ptx
 cargo xtask cross
-cargo xtask semver
+cargo xtask last-release
 cargo xtask adopt

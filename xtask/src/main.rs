@@ -9,13 +9,13 @@ mod cross;
 mod fixtures;
 mod fuzz;
 mod iree;
+mod last_release;
 mod loom;
 mod minilm;
 mod model;
 mod onnx;
 mod performance;
 mod ptx;
-mod semver;
 mod shell;
 mod stablehlo;
 mod suite;
@@ -47,8 +47,8 @@ enum Command {
     Performance(performance::Args),
     /// Check that CUDA 12.0 can assemble every PTX file, for the oldest GPU that it names.
     Ptx,
-    /// Check that the public API of the first release is still there.
-    Semver,
+    /// Build the last release's examples and doc samples against these crates.
+    LastRelease,
     /// Run every test and doctest. Needs only Rust; GPU tests are skipped where there is no GPU.
     Test(test::Args),
     /// Check every interleaving of the scheduler's threads with loom.
@@ -74,7 +74,7 @@ fn main() -> anyhow::Result<()> {
         Command::Fuzz(args) => fuzz::run(args),
         Command::Performance(args) => performance::run(args),
         Command::Ptx => ptx::run(),
-        Command::Semver => semver::run(),
+        Command::LastRelease => last_release::run(),
         Command::Test(args) => test::run(args),
         Command::Loom => loom::run(),
         Command::TestGpu(args) => test_gpu::run(args),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::shell::{Run, cargo, command, target_dir};
+use crate::shell::{Run, command, target_dir};
 
 /// Installs PyPI `packages` (each `name==version`) and returns the directory that holds them,
 /// which also serves as a `PYTHONPATH`. Dependencies are not followed, so that all is pinned.
@@ -27,20 +27,6 @@ pub(crate) fn conda_forge(name: &str, packages: &[&str]) -> Result<PathBuf> {
             .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
             .arg(dir)
             .args(packages)
-            .run()
-    })
-}
-
-/// Compiles the program `package` (`name@version`) and returns its prefix. It is not optimized,
-/// which would take far longer than it saves.
-pub(crate) fn crates_io(name: &str, package: &str) -> Result<PathBuf> {
-    install_once(name, &[package], |dir| {
-        cargo()
-            .env("CARGO_PROFILE_DEV_DEBUG", "false")
-            .args(["install", "--quiet", "--locked", "--debug", package, "--root"])
-            .arg(dir)
-            // A package's own profile may optimize its dependencies.
-            .args(["--config", r#"profile.dev.package."*".opt-level=0"#])
             .run()
     })
 }

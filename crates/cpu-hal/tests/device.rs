@@ -152,7 +152,7 @@ fn a_failing_workgroup_ends_its_submission_and_nothing_else() -> Result<()> {
             rec.native(
                 "after",
                 &[counts.may_write()],
-                NativeOp::new(|it| Ok(it.buffer(0)?[0].set(100u32))),
+                NativeOp::new(|it| it.buffer(0).map(|words| words[0].set(100u32))),
             )?;
         }
         let error = device.queue(0).submit(&rec.finish()?).send()?.wait().unwrap_err();

@@ -52,33 +52,21 @@
 pub mod image;
 pub mod interop;
 
-mod builtins;
-mod captured;
+// Each folder imports only from those before it in docs/architecture.md.
 mod device;
-mod discovery;
 mod driver;
-mod event;
-mod executable;
-mod fault;
+mod exec;
 mod generated;
-mod gpu;
-mod graph;
-mod kernel;
-mod limits;
-mod lower;
 mod memory;
-mod native;
-mod prepared;
-mod stream;
-mod tensor_map;
+mod module;
 
 pub use cuda_driver_sys as sys;
 pub use driver::Context;
+pub use exec::native::{NativeCall, NativeOp};
 pub use hal_core::RecordNative;
 use hal_core::{Device, Driver, Result, backend};
-pub use kernel::raw_function;
-pub use native::{NativeCall, NativeOp};
-pub use tensor_map::{Swizzle, TensorLayout, TensorMap};
+pub use interop::tensor_map::{Swizzle, TensorLayout, TensorMap};
+pub use module::kernel::raw_function;
 
 /// Opens the GPU at `uri`, such as `cuda` or `cuda://1?mode=stream`.
 ///
@@ -93,7 +81,7 @@ pub fn open(uri: &str) -> Result<Device> {
 /// The driver, for a [`Registry`](hal_core::Registry). It loads the CUDA library when first used:
 /// the installed one, or the file that the variable `CUDA_HAL_DRIVER` names.
 pub fn driver() -> Driver {
-    backend::new_driver(discovery::Driver(None))
+    backend::new_driver(device::discovery::Driver(None))
 }
 
 /// A driver over a function table that the caller loaded.
@@ -102,5 +90,5 @@ pub fn driver() -> Driver {
 ///
 /// Every entry of `api` behaves as the CUDA driver's function of that name does.
 pub unsafe fn driver_with(api: sys::Api) -> Driver {
-    backend::new_driver(discovery::Driver(Some(api.into())))
+    backend::new_driver(device::discovery::Driver(Some(api.into())))
 }

@@ -54,43 +54,36 @@ pub mod dlpack;
 pub mod semantics {}
 pub mod trace;
 
-mod channel;
+// Each folder imports only from those before it in docs/architecture.md, and `Device`.
 mod device;
-mod driver;
-mod error;
-mod executable;
 mod info;
 mod ir;
-mod kernel;
-mod layout;
 mod memory;
 #[cfg(doctest)]
 mod misuse;
+mod program;
 mod queue;
 mod record;
 mod schedule;
-mod slow;
-mod sync;
-mod unreturned;
-mod workers;
+mod util;
 
+pub use backend::stats::CommandStats;
 pub use bytemuck::Pod;
-pub use channel::Channel;
-pub use device::Device;
-pub use driver::{Driver, Registry};
-pub use error::{Error, ErrorKind, Result};
-pub use executable::Executable;
-pub use info::{DeviceInfo, Features, Limits};
-pub use ir::Order;
-pub use kernel::{Dimensions, Kernel, Occupancy};
-pub use layout::{KernelInfo, Param, ParamUse, ScalarKind, SourceLocation};
+pub use device::{Contents, Device, Driver, Registry};
 #[cfg(unix)]
-pub use memory::Permission;
-pub use memory::{Buffer, Contents, HostBuffer, Mapping, MemoryKind, MemoryStats};
-pub use queue::{Priority, Queue, QueueOptions, Readback, Submission};
+pub use info::Permission;
+pub use info::{
+    DeviceInfo, ElementType, Features, KernelInfo, Limits, MemoryKind, MemoryStats, Occupancy,
+    Param, ParamUse, Priority, QueueOptions, Reduction, ScalarKind, SourceLocation,
+};
+pub use ir::Order;
+pub use memory::{Buffer, Mapping, Operand, Slot};
+pub use program::{Dimensions, Executable, Kernel};
+pub use queue::{HostBuffer, Queue, Readback, Submission};
 pub use record::{
-    Arg, AsArg, AsGrid, Collective, CommandBuffer, CommandStats, Count, ElementType, Operand,
-    RecordNative, Recorder, Reduction, Slot, Struct, Variable, uses,
+    Arg, AsArg, AsGrid, Channel, Collective, CommandBuffer, Count, RecordNative, Recorder, Struct,
+    Variable, uses,
 };
 pub use schedule::{Completion, Semaphore, Timepoint, Wait};
-pub use unreturned::take_drop_errors;
+pub use util::drop_errors::take_drop_errors;
+pub use util::error::{Error, ErrorKind, Result};

@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use cuda_driver_sys::{Api, CUcontext, CUdevice, CUresult, CUstreamCaptureMode};
-use hal_core::{ErrorKind, Result, backend, error};
+use hal_core::{ErrorKind, Result, backend};
 
 use super::placement::Placement;
 use super::releases::Releases;
 use super::{call, check, get};
-use crate::fault::Witness;
+use crate::driver::fault::FaultClues;
 
 /// The CUDA context under a device: its GPU's primary context, which other libraries share.
 ///
@@ -35,7 +35,7 @@ struct Retained {
     device: CUdevice,
     raw: CUcontext,
     releases: Releases,
-    witness: Witness,
+    fault_clues: FaultClues,
 }
 
 // SAFETY: a context may be current on any number of threads at once.
@@ -44,17 +44,6 @@ unsafe impl Send for Retained {}
 unsafe impl Sync for Retained {}
 
 impl Context {
-    /// The context of `device`.
-    ///
-    /// # Errors
-    ///
-    /// `InvalidArgument` if that is not a CUDA device.
-    pub fn of(device: &hal_core::Device) -> Result<&Self> {
-        let ours = backend::downcast_device::<crate::device::Device>(device);
-        ours.map(|it| &it.context)
-            .ok_or_else(|| error!(InvalidArgument, "{device:?} is not a CUDA device"))
-    }
-
     pub(crate) fn retain(api: Arc<Api>, device: CUdevice) -> Result<Self> {
         // SAFETY: the driver checks `device`.
         let raw = unsafe { get!(&api, cuDevicePrimaryCtxRetain(device)) }?;
@@ -63,7 +52,7 @@ impl Context {
             device,
             raw,
             releases: Releases::default(),
-            witness: Witness::default(),
+            fault_clues: FaultClues::default(),
         });
         Ok(Self { placement: None, primary })
     }
@@ -100,8 +89,8 @@ impl Context {
         &self.primary.releases
     }
 
-    pub(crate) fn witness(&self) -> &Witness {
-        &self.primary.witness
+    pub(crate) fn fault_clues(&self) -> &FaultClues {
+        &self.primary.fault_clues
     }
 
     /// Turns the `code` that `operation` returned into a result.
@@ -121,7 +110,7 @@ impl Context {
     /// That of `function`, or the driver's if the context cannot be made current.
     pub fn with<T>(&self, function: impl FnOnce() -> Result<T>) -> Result<T> {
         let _current = self.enter()?;
-        self.beside_captures(function).map_err(|error| self.witness().explain(error))
+        self.beside_captures(function).map_err(|error| self.fault_clues().explain(error))
     }
 
     /// Runs a destructor, come what may. A dead context has freed everything, so that is no error.

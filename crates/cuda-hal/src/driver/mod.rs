@@ -2,12 +2,16 @@
 
 mod context;
 mod error;
+pub(crate) mod fault;
+mod gpu;
+pub(crate) mod limits;
 mod owned;
 mod placement;
 mod releases;
 
 pub use context::Context;
 pub(crate) use error::check;
+pub(crate) use gpu::Gpu;
 pub(crate) use owned::{Owned, graph_nodes};
 pub(crate) use placement::Unassigned;
 pub(crate) use releases::Watch;

@@ -19,8 +19,8 @@ use hal_core::backend::Extent;
 use hal_core::{MemoryKind, Result, backend, ensure, error};
 
 use self::pools::Pools;
+use crate::driver::Gpu;
 use crate::driver::{Context, Owned, call, get};
-use crate::gpu::Gpu;
 
 /// Its methods need the context to be current.
 pub(crate) struct Allocator {

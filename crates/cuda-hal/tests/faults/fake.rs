@@ -110,6 +110,8 @@ pub(crate) enum Class {
 impl State {
     pub(crate) const fn new(fault: Option<Fault>) -> Self {
         Self {
+            copied: BTreeMap::new(),
+            loses_peer_copies: false,
             fault,
             fails_next: None,
             profile: HOPPER,

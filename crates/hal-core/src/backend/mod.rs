@@ -7,9 +7,7 @@
 //!
 //! Every object keeps alive what it needs, since hal-core drops them in any order, on any thread.
 
-mod collectives;
-mod place;
-mod uri;
+pub(crate) mod stats;
 
 use std::any::Any;
 use std::ops::Range;
@@ -20,18 +18,20 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-pub use collectives::{CollectiveCall, CollectiveGroup, CollectiveOp};
-pub use place::DlpackPlace;
-pub use uri::Uri;
-
+pub use self::stats::Counters;
+pub use crate::device::handles::{
+    downcast_device, downcast_kernel, new_channel, new_driver, new_executable,
+};
+pub use crate::info::{DlpackPlace, Uri};
 pub use crate::ir::{
-    Access, Argument, Branch, Command, CommandList, Descriptor, Dispatch, Extent, Launch, Loop,
-    Native, Region,
+    Access, Argument, Branch, Channel, CollectiveCall, CollectiveGroup, CollectiveOp, Command,
+    CommandList, Descriptor, Dispatch, Extent, GlobalUse, Kernel, Launch, Loop, Native,
+    OccupancyQueries, Region,
 };
 pub use crate::memory::retry_after_trim;
-pub use crate::record::{Counters, NativeOperation, descriptor_arg};
-pub use crate::unreturned::report_drop_error;
-use crate::{DeviceInfo, KernelInfo, MemoryKind, Occupancy, QueueOptions, Result};
+pub use crate::record::{NativeOperation, descriptor_arg};
+pub use crate::util::drop_errors::report_drop_error;
+use crate::{DeviceInfo, KernelInfo, MemoryKind, QueueOptions, Result};
 
 /// Lists and opens one kind of device.
 pub trait Driver: Send + Sync {
@@ -303,124 +303,4 @@ pub unsafe trait Executable: Send + Sync {
     fn global(&self, _name: &str) -> Result<Option<(Box<dyn Memory>, usize)>> {
         Ok(None)
     }
-}
-
-/// An entry point, which the backend downcasts when it meets it in a [`Dispatch`].
-pub trait Kernel: Any + Send + Sync {
-    /// The most threads per workgroup, if fewer than the device allows.
-    fn max_workgroup_threads(&self) -> u32 {
-        u32::MAX
-    }
-
-    /// The most bytes of dynamic shared memory, if fewer than the device allows.
-    fn max_shared_memory(&self) -> u32 {
-        u32::MAX
-    }
-
-    /// Refuses a shape that is within every limit, but that the kernel cannot run with. hal-core
-    /// asks once for each shape, and reports the error when a dispatch is recorded.
-    fn check(&self, _launch: &Launch) -> Result<()> {
-        Ok(())
-    }
-
-    /// The global variables that it may reach without an argument. Each dispatch is ordered by them.
-    fn globals(&self) -> &[GlobalUse] {
-        &[]
-    }
-
-    /// What tells its occupancy. A device with [`cooperative_launch`](crate::Features::cooperative_launch)
-    /// must have that.
-    fn occupancy(&self) -> Option<&dyn OccupancyQueries> {
-        None
-    }
-}
-
-/// A kernel's use of a global variable.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct GlobalUse {
-    /// The name that [`Executable::global`] finds it by, if that does at all.
-    pub name: String,
-    /// What the kernel does with it.
-    pub access: Access,
-}
-
-/// How well a kernel fills its device.
-pub trait OccupancyQueries {
-    /// How many workgroups of this shape run at once on `device`, which is the kernel's.
-    fn occupancy(&self, device: &DeviceInfo, launch: &Launch) -> Result<Occupancy>;
-
-    /// See [`Kernel::best_workgroup_threads`](crate::Kernel::best_workgroup_threads).
-    fn best_workgroup_threads(&self, shared_memory: u32) -> Result<u32>;
-}
-
-/// One rank's end of a group that runs collectives.
-///
-/// # Safety
-///
-/// The native operations it makes touch only the bytes that their calls name.
-pub unsafe trait Channel: Any + Send + Sync {
-    /// This rank's position in the group.
-    fn rank(&self) -> u32;
-
-    /// How many ranks the group has.
-    fn count(&self) -> u32;
-
-    /// See [`Channel::split`](crate::Channel::split).
-    fn split(&self, color: Option<u32>, key: i32) -> Result<Option<Arc<dyn Channel>>>;
-
-    /// Whether its collectives may run beside those of the device's other channels. By default all of
-    /// them run in one order, as NCCL needs.
-    fn is_independent(&self) -> bool {
-        false
-    }
-
-    /// A submission that uses the channel is about to be issued. An error fails it unissued.
-    fn begin(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// Called once for each successful [`begin`](Self::begin), when that work no longer runs. An
-    /// error fails the submission: an aborted collective may end like any other work.
-    fn end(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// Makes the [`Native::payload`] that runs `group` on the channel's device.
-    ///
-    /// hal-core keeps the channel alive until the payload and [`Work::prepared`] are dropped.
-    fn lower(self: Arc<Self>, group: CollectiveGroup) -> Result<Box<dyn Any + Send + Sync>>;
-}
-
-/// Makes the handle for a driver.
-pub fn new_driver(driver: impl Driver + 'static) -> crate::Driver {
-    crate::Driver(Arc::new(driver))
-}
-
-/// Makes the handle for code that did not come from an image.
-///
-/// Its kernels must be of the type that `device`'s backend expects.
-pub fn new_executable(
-    device: &crate::Device,
-    executable: impl Executable + 'static,
-) -> Result<crate::Executable> {
-    crate::Executable::uncached(device, Box::new(executable))
-}
-
-/// Makes the handle for a channel whose collectives run on `device`.
-pub fn new_channel(device: &crate::Device, channel: Arc<dyn Channel>) -> crate::Channel {
-    let order = match channel.is_independent() {
-        true => crate::memory::Allocation::token(device),
-        false => device.collective_order(),
-    };
-    crate::Channel { backend: channel, order, device: device.clone() }
-}
-
-/// The backend's own object behind `device`, if it is a `T`.
-pub fn downcast_device<T: Device>(device: &crate::Device) -> Option<&T> {
-    (device.backend() as &dyn Any).downcast_ref()
-}
-
-/// The backend's own object behind `kernel`, if it is a `T`.
-pub fn downcast_kernel<T: Kernel>(kernel: &crate::Kernel) -> Option<&T> {
-    (&*kernel.configured.backend as &dyn Any).downcast_ref()
 }

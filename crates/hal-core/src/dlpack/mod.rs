@@ -23,14 +23,15 @@
 //! | JAX | [unversioned](Tensor::export_unversioned) | device memory; managed memory placed on the device |
 
 mod abi;
+mod loan;
 
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
 pub use self::abi::{DataType, ManagedTensor, UnversionedTensor};
 use self::abi::{MAX_RANK, Owner, READ_ONLY, RawTensor, VERSION, strides};
+use self::loan::Loan;
 pub use crate::backend::DlpackPlace;
-use crate::memory::Loan;
 use crate::{Buffer, Device, MemoryKind, Result, ensure, error};
 
 /// What DLPack promises a consumer of every tensor's data.

@@ -9,7 +9,7 @@ use super::{
     CommandList, DispatchOp, Grid, Group, Indices, NativeOp, Node, Op, Patch, Patched, Region,
     Stored, collectives,
 };
-use crate::kernel::Configured;
+use crate::ir::kernel::Configured;
 use crate::{Result, ScalarKind, ensure, error};
 
 const MAX_GROUP_DEPTH: usize = 64;

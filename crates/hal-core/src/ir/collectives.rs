@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Builder, CommandList, NativeOp, Op};
-use crate::backend::{CollectiveGroup, CollectiveOp};
-use crate::{Channel, Result};
+use super::{Builder, Channel, CollectiveGroup, CollectiveOp, CommandList, NativeOp, Op};
+use crate::Result;
 
 /// Neighbouring collectives past this many start a new native operation.
 const MAX_GATHERED: usize = 2048;
@@ -12,13 +11,13 @@ const MAX_GATHERED: usize = 2048;
 /// A collective as it was recorded.
 #[derive(Clone)]
 pub(crate) struct Recorded {
-    pub(crate) channel: Channel,
+    pub(crate) channel: Arc<dyn Channel>,
     pub(crate) op: CollectiveOp,
     pub(crate) name: &'static str,
 }
 
 /// Has each channel lower its collectives, and adds it to `channels`.
-pub(crate) fn lower(list: &mut CommandList, channels: &mut Vec<Channel>) -> Result<()> {
+pub(crate) fn lower(list: &mut CommandList, channels: &mut Vec<Arc<dyn Channel>>) -> Result<()> {
     list.bodies.iter_mut().try_for_each(|body| lower(body, channels))?;
     if list.collectives.is_empty() {
         return Ok(());
@@ -32,7 +31,7 @@ pub(crate) fn lower(list: &mut CommandList, channels: &mut Vec<Channel>) -> Resu
             index += 1;
             continue;
         };
-        let is_ours = |channel: &Channel| Arc::ptr_eq(&channel.backend, &first.channel.backend);
+        let is_ours = |channel: &Arc<dyn Channel>| Arc::ptr_eq(channel, &first.channel);
         let mut ops = Vec::new();
         while let Some(next) = collective_at(list, index)
             && is_ours(&next.channel)
@@ -43,7 +42,7 @@ pub(crate) fn lower(list: &mut CommandList, channels: &mut Vec<Channel>) -> Resu
             index += 1;
         }
         let name = if ops.len() == 1 { first.name } else { "collectives" };
-        let payload = first.channel.backend.clone().lower(CollectiveGroup::new(ops))?;
+        let payload = first.channel.clone().lower(CollectiveGroup::new(ops))?;
         lowered.lowered_collectives(NativeOp { name: name.into(), payload: payload.into() });
         add_once(channels, &first.channel);
     }
@@ -51,8 +50,8 @@ pub(crate) fn lower(list: &mut CommandList, channels: &mut Vec<Channel>) -> Resu
     Ok(())
 }
 
-fn add_once(channels: &mut Vec<Channel>, channel: &Channel) {
-    if !channels.iter().any(|known| Arc::ptr_eq(&known.backend, &channel.backend)) {
+fn add_once(channels: &mut Vec<Arc<dyn Channel>>, channel: &Arc<dyn Channel>) {
+    if !channels.iter().any(|known| Arc::ptr_eq(known, channel)) {
         channels.push(channel.clone());
     }
 }

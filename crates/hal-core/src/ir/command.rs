@@ -3,9 +3,8 @@
 use std::any::Any;
 use std::fmt;
 
-use super::{CommandList, DispatchOp, Grid, NativeOp, Op, Patch, Region, Stored};
+use super::{CommandList, DispatchOp, Grid, Kernel, NativeOp, Op, Patch, Region, Stored};
 use crate::ScalarKind;
-use crate::backend::Kernel;
 
 impl CommandList {
     /// Command `index`.

@@ -11,11 +11,13 @@
 //! A backend reads the result as [`Command`]s.
 
 mod builder;
+mod channel;
 pub(crate) mod collectives;
 mod command;
 pub(crate) mod dependencies;
 pub(crate) mod graphviz;
 mod hazards;
+pub(crate) mod kernel;
 mod patch;
 mod region;
 
@@ -25,13 +27,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use self::builder::Builder;
+pub use self::channel::{Channel, CollectiveCall, CollectiveGroup, CollectiveOp};
 pub use self::command::{Argument, Branch, Command, Dispatch, Launch, Loop, Native};
 pub use self::dependencies::Order;
+pub use self::kernel::{GlobalUse, Kernel, OccupancyQueries};
 pub use self::patch::Descriptor;
 pub(crate) use self::patch::{Patch, Patched, VariableGrid};
 pub use self::region::{Access, Extent, Region};
 pub(crate) use self::region::{REPORTS, Word};
-use crate::kernel::Configured;
+use crate::ir::kernel::Configured;
 use crate::{Result, ScalarKind};
 
 /// Commands in program order, with the dependencies between them.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::{CommandList, Dispatch, DispatchOp, Grid, Op, Word};
 use crate::Result;
-use crate::kernel::Configured;
+use crate::ir::kernel::Configured;
 
 #[derive(Clone)]
 pub(crate) struct Patch {

@@ -1,5 +1,6 @@
 //! The memory behind buffers, and the ways in which jobs and the host get to use it.
 
+use std::any::Any;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -8,15 +9,15 @@ use std::task::Poll;
 
 use super::claims::StandingClaim;
 use super::failed::FailedBytes;
-use super::growable::Growable;
-use super::pool::{Block, Ticket};
+
+use super::pool::{Block, PendingBlock};
 use super::usage::Usage;
 use super::{MemoryKind, Shortage, Touch};
 use crate::backend::Memory;
 use crate::ir::Access;
 use crate::schedule::{Admission, HostTask, Need, Stage};
-use crate::slow::Slow;
-use crate::sync::Mutex;
+use crate::util::deferred::DeferredDrop;
+use crate::util::sync::Mutex;
 use crate::{Device, Error, Result, Timepoint, ensure, error};
 
 pub(crate) struct Allocation {
@@ -27,31 +28,34 @@ pub(crate) struct Allocation {
     address: AtomicU64,
     /// The end of the alloca that this came from. Every use waits for it.
     alloca: Option<Timepoint>,
-    pub(super) usage: Mutex<Usage>,
+    pub(crate) usage: Mutex<Usage>,
     /// If not, it refuses no touch. It is read and written under its device's lock.
     is_restricted: AtomicBool,
     pub(super) failed: FailedBytes,
-    pub(super) backing: Mutex<Option<Backing>>,
+    pub(crate) backing: Mutex<Option<Backing>>,
     pub(crate) device: Device,
-    pub(super) tag: std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>,
+    pub(crate) tag: std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>,
 }
 
-pub(super) enum Backing {
+pub(crate) enum Backing {
     Pooled(Block),
-    Borrowed(Slow<Borrowed>),
-    Growable(Arc<Slow<Growable>>),
-    #[cfg(unix)]
-    Shareable(Slow<(Box<dyn crate::backend::Shareable>, super::pool::Charge)>),
+    Borrowed(DeferredDrop<Borrowed>),
+    Unpooled(Arc<dyn Unpooled>),
+}
+
+/// Growable or shareable memory, which the code that made it downcasts.
+pub(crate) trait Unpooled: Any + Send + Sync {
+    fn memory(&self) -> &dyn Memory;
 }
 
 /// The fields drop in order: the device lets go of the bytes, then their owner does.
-pub(super) struct Borrowed {
+pub(crate) struct Borrowed {
     memory: Box<dyn Memory>,
     _owner: Box<dyn Send>,
 }
 
 impl Allocation {
-    pub(super) fn new(
+    pub(crate) fn new(
         device: &Device,
         kind: MemoryKind,
         len: usize,
@@ -120,12 +124,12 @@ impl Allocation {
         len: usize,
         owner: impl Send + 'static,
     ) -> Arc<Self> {
-        let borrowed = Slow::new(Borrowed { memory, _owner: Box::new(owner) });
+        let borrowed = DeferredDrop::new(Borrowed { memory, _owner: Box::new(owner) });
         Arc::new(Self::new(device, kind, len, Some(Backing::Borrowed(borrowed))))
     }
 
     /// The same bytes with no claims on them, for work done under a claim that the caller holds.
-    pub(super) fn alias(&self) -> Arc<Self> {
+    pub(crate) fn alias(&self) -> Arc<Self> {
         let alias = Self::new(&self.device, self.kind, self.len, None);
         alias.address.store(self.address(), Ordering::Relaxed);
         Arc::new(alias)
@@ -140,6 +144,12 @@ impl Allocation {
         self.with_usage(|usage| usage.change_rules().is_read_only = true);
     }
 
+    /// Its backing, if that is a `T`.
+    pub(crate) fn unpooled<T: Unpooled>(&self) -> Option<Arc<T>> {
+        let Some(Backing::Unpooled(unpooled)) = &*self.backing.lock() else { return None };
+        (unpooled.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+
     /// Whether memory that has just been allocated holds zeros already.
     pub(crate) fn starts_zeroed(&self) -> bool {
         match &*self.backing.lock() {
@@ -149,7 +159,7 @@ impl Allocation {
     }
 
     /// The address, for code outside the scheduler's ordering.
-    pub(super) fn export(&self) -> Result<u64> {
+    pub(crate) fn export(&self) -> Result<u64> {
         self.usage.lock().rules().check_live()?;
         match self.alloca.as_ref().map_or(Poll::Ready(Ok(())), Timepoint::query) {
             Poll::Ready(outcome) => outcome.map(|()| self.address()),
@@ -194,7 +204,7 @@ impl Allocation {
     }
 
     /// Looks at or changes its usage, at a moment when no job is being admitted.
-    pub(super) fn with_usage<T>(&self, function: impl FnOnce(&mut Usage) -> T) -> T {
+    pub(crate) fn with_usage<T>(&self, function: impl FnOnce(&mut Usage) -> T) -> T {
         let _admissions = self.device.state().lock();
         let mut usage = self.usage.lock();
         let result = function(&mut usage);
@@ -231,7 +241,7 @@ impl Allocation {
     }
 
     /// Gives the host sole use of some bytes until [`unmap`](Self::unmap), once earlier work is done.
-    pub(super) fn map(&self, range: Range<usize>) -> Result<NonNull<u8>> {
+    pub(crate) fn map(&self, range: Range<usize>) -> Result<NonNull<u8>> {
         let host = self.backing.lock().as_ref().and_then(|backing| backing.memory().host());
         let host = host.ok_or_else(|| error!(Internal, "the backend gave no host address"))?;
         let touch = Touch::all_of(range.clone(), Access::Write);
@@ -242,12 +252,12 @@ impl Allocation {
         Ok(unsafe { host.add(range.start) })
     }
 
-    pub(super) fn unmap(&self, range: &Range<usize>) {
+    pub(crate) fn unmap(&self, range: &Range<usize>) {
         self.with_usage(|usage| usage.unmap(range));
     }
 
     /// Waits for the alloca to succeed, and for `claims` to end in any way but the loss of the device.
-    pub(super) fn wait_for(&self, claims: &[Timepoint], task: &HostTask) -> Result<()> {
+    pub(crate) fn wait_for(&self, claims: &[Timepoint], task: &HostTask) -> Result<()> {
         task.wait_for(self.alloca.as_slice())?;
         self.alloca.iter().try_for_each(Timepoint::wait)?;
         task.wait_for(claims)?;
@@ -285,7 +295,11 @@ impl Allocation {
     }
 
     /// Returns an alloca's memory to its pool, for later work on `queue` alone until `dealloca` ends.
-    pub(crate) fn release_in_order(&self, queue: usize, dealloca: &Timepoint) -> Option<Ticket> {
+    pub(crate) fn release_in_order(
+        &self,
+        queue: usize,
+        dealloca: &Timepoint,
+    ) -> Option<PendingBlock> {
         if self.usage.lock().loans > 0 {
             return None; // The memory goes when the borrower's handle does.
         }
@@ -304,13 +318,11 @@ impl Drop for Allocation {
 }
 
 impl Backing {
-    pub(super) fn memory(&self) -> &dyn Memory {
+    pub(crate) fn memory(&self) -> &dyn Memory {
         match self {
             Self::Pooled(block) => &*block.memory,
             Self::Borrowed(borrowed) => &*borrowed.memory,
-            Self::Growable(growable) => &*growable.addresses,
-            #[cfg(unix)]
-            Self::Shareable(shareable) => &*shareable.0,
+            Self::Unpooled(unpooled) => unpooled.memory(),
         }
     }
 }

@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
-use super::{Allocation, Mapping, MemoryKind, staging};
+use super::{Allocation, Mapping, MemoryKind};
 use crate::ir::Access;
-use crate::{Device, Error, Operand, Pod, Result, ensure, error};
+use crate::{Device, Operand, Pod, Result, ensure, error};
 
 /// A range of bytes that a device can use. Clones and [slices](Self::slice) share them.
 ///
@@ -151,60 +151,6 @@ impl Buffer {
         Ok(())
     }
 
-    /// Overwrites the whole buffer with `data`, and returns when every queue can see it.
-    ///
-    /// # Errors
-    ///
-    /// `InvalidArgument` if the lengths differ. Otherwise it fails as [any access](Self) does.
-    #[doc(alias = "cuMemcpyHtoD")]
-    pub fn upload<T: Pod>(&self, data: &[T]) -> Result<()> {
-        let bytes: &[u8] = bytemuck::cast_slice(data);
-        self.check_len("upload", bytes.len())?;
-        let upload = || staging::upload_bytes(self, bytes);
-        self.allocation.with_host_claim(self.range.clone(), Access::Overwrite, upload)
-    }
-
-    /// Makes the bytes hold `error` until they are overwritten, as if work that was to write them had
-    /// failed. Use it on [uninitialized](Device::allocate_uninit) memory that you hand out unwritten.
-    ///
-    /// # Errors
-    ///
-    /// It fails as [any access](Self) does.
-    pub fn invalidate(&self, error: Error) -> Result<()> {
-        let mut is_claimed = false;
-        let outcome =
-            self.allocation.with_host_claim(self.range.clone(), Access::Overwrite, || {
-                is_claimed = true;
-                Err(error)
-            });
-        if is_claimed { Ok(()) } else { outcome }
-    }
-
-    /// Copies the whole buffer to the host.
-    ///
-    /// # Errors
-    ///
-    /// `InvalidArgument` unless it is a whole number of `T`s, and `ResourceExhausted` if the host
-    /// has no room. Otherwise it fails as [any access](Self) does.
-    #[doc(alias = "cuMemcpyDtoH")]
-    pub fn download<T: Pod>(&self) -> Result<Vec<T>> {
-        let mut data = self.room_on_host()?;
-        self.download_into(&mut data)?;
-        Ok(data)
-    }
-
-    /// Copies the whole buffer into `data`, which must be as long.
-    ///
-    /// # Errors
-    ///
-    /// `InvalidArgument` if the lengths differ. Otherwise it fails as [any access](Self) does.
-    pub fn download_into<T: Pod>(&self, data: &mut [T]) -> Result<()> {
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(data);
-        self.check_len("download", bytes.len())?;
-        let download = || staging::download_bytes(self, bytes);
-        self.allocation.with_host_claim(self.range.clone(), Access::Read, download)
-    }
-
     /// Lends a pinned or managed buffer to the host as a slice, with no copy.
     ///
     /// Until the mapping is dropped, work that touches these bytes is refused.
@@ -227,7 +173,7 @@ impl Buffer {
     }
 
     /// As many zeros as fill the buffer.
-    pub(super) fn room_on_host<T: Pod>(&self) -> Result<Vec<T>> {
+    pub(crate) fn room_on_host<T: Pod>(&self) -> Result<Vec<T>> {
         let refuse =
             |()| error!(ResourceExhausted, "the host has no room for {} bytes", self.len());
         bytemuck::try_zeroed_vec(self.count::<T>()?).map_err(refuse)

@@ -12,7 +12,7 @@ use rangemap::{RangeMap, RangeSet};
 
 use super::Allocation;
 use crate::ir::Access;
-use crate::sync::Mutex;
+use crate::util::sync::Mutex;
 use crate::{Error, Result};
 
 /// The errors of one allocation.

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use crate::sync::Mutex;
+use crate::util::sync::Mutex;
 use crate::{Buffer, Device, Result};
 
 /// What the command buffers that were sent to one queue share.

@@ -30,27 +30,27 @@ pub(crate) enum Toucher {
 /// It is read and changed under its [device's lock](crate::schedule::DeviceState::lock), wherever
 /// claims are involved.
 #[derive(Default)]
-pub(super) struct Usage {
+pub(crate) struct Usage {
     placed: Claims,
     /// Boxed, since few allocations ever have any.
     parked: Option<Box<Claims>>,
     /// Where each mapping ends, by its start. None is empty, and no two overlap.
     mapped: BTreeMap<usize, usize>,
     /// How many times it is lent to another library, whose use of it no claim shows.
-    pub(super) loans: usize,
+    pub(crate) loans: usize,
     rules: Rules,
 }
 
 /// What an allocation allows.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Rules {
-    pub(super) is_deallocated: bool,
-    pub(super) is_asleep: bool,
-    pub(super) is_read_only: bool,
+pub(crate) struct Rules {
+    pub(crate) is_deallocated: bool,
+    pub(crate) is_asleep: bool,
+    pub(crate) is_read_only: bool,
     /// See [`Buffer::allow_concurrent_use`](crate::Buffer::allow_concurrent_use).
-    pub(super) is_concurrent: bool,
+    pub(crate) is_concurrent: bool,
     /// How many of its bytes have memory behind them, if not all.
-    pub(super) backed: Option<usize>,
+    pub(crate) backed: Option<usize>,
 }
 
 impl Touch {
@@ -62,7 +62,7 @@ impl Touch {
 
 impl Usage {
     /// Refuses a touch that the rules or a mapping forbid.
-    pub(super) fn check(&self, touch: &Touch) -> Result<()> {
+    pub(crate) fn check(&self, touch: &Touch) -> Result<()> {
         if let Some((&start, &end)) = self.mapped.range(..touch.range.end).next_back()
             && super::overlap(&(start..end), &touch.range)
         {
@@ -76,7 +76,7 @@ impl Usage {
 
     /// Claims `touch` for a job. The claim is the `standing` one if the next replay would pass the
     /// checks too; returns whether it is.
-    pub(super) fn claim(
+    pub(crate) fn claim(
         &mut self,
         touch: &Touch,
         stage: Stage,
@@ -102,7 +102,7 @@ impl Usage {
     }
 
     /// Claims `touch` for the host, and returns the ends of the ordinary claims that it must follow.
-    pub(super) fn claim_for_host(&mut self, touch: &Touch, until: &Timepoint) -> Vec<Timepoint> {
+    pub(crate) fn claim_for_host(&mut self, touch: &Touch, until: &Timepoint) -> Vec<Timepoint> {
         let mut ends = Vec::new();
         self.placed.conflicts(&touch.range, touch.access.writes(), &mut ends);
         let until = Until::Settled(until.clone());
@@ -111,7 +111,7 @@ impl Usage {
     }
 
     /// The ends of the parked claims that conflict with `touch`.
-    pub(super) fn parked_conflicts(&mut self, touch: &Touch) -> Vec<Timepoint> {
+    pub(crate) fn parked_conflicts(&mut self, touch: &Touch) -> Vec<Timepoint> {
         let mut ends = Vec::new();
         if let Some(parked) = &mut self.parked {
             parked.conflicts(&touch.range, touch.access.writes(), &mut ends);
@@ -120,14 +120,14 @@ impl Usage {
     }
 
     /// The ends of all the claims on some of `range`, parked ones included.
-    pub(super) fn users_of(&mut self, range: &Range<usize>) -> Vec<Timepoint> {
+    pub(crate) fn users_of(&mut self, range: &Range<usize>) -> Vec<Timepoint> {
         let mut ends = self.parked_conflicts(&Touch::all_of(range.clone(), Access::Write));
         self.placed.conflicts(range, true, &mut ends);
         ends
     }
 
     /// The ends of all the claims. Every standing claim is recalled.
-    pub(super) fn users(&mut self) -> Vec<Timepoint> {
+    pub(crate) fn users(&mut self) -> Vec<Timepoint> {
         let mut ends = Vec::new();
         self.parked.iter_mut().for_each(|parked| parked.all(&mut ends));
         self.placed.all(&mut ends);
@@ -135,43 +135,43 @@ impl Usage {
     }
 
     /// Refuses all later use, and returns the ends of the open claims.
-    pub(super) fn deallocate(&mut self) -> Vec<Timepoint> {
+    pub(crate) fn deallocate(&mut self) -> Vec<Timepoint> {
         self.rules.is_deallocated = true;
         self.users()
     }
 
     /// Whether [`check`](Self::check) may refuse anything.
-    pub(super) fn is_restricted(&self) -> bool {
+    pub(crate) fn is_restricted(&self) -> bool {
         self.rules != Rules::default() || !self.mapped.is_empty()
     }
 
-    pub(super) fn rules(&self) -> Rules {
+    pub(crate) fn rules(&self) -> Rules {
         self.rules
     }
 
     /// Every later claim is [checked](Self::check) against the new rules.
-    pub(super) fn change_rules(&mut self) -> &mut Rules {
+    pub(crate) fn change_rules(&mut self) -> &mut Rules {
         self.users();
         &mut self.rules
     }
 
     /// Raises the backed length. That refuses nothing new, so standing claims can stay.
-    pub(super) fn back_more(&mut self, len: usize) {
+    pub(crate) fn back_more(&mut self, len: usize) {
         self.rules.backed = self.rules.backed.max(Some(len));
     }
 
     /// Refuses all use of `range` until it is unmapped, and returns the claims to wait for.
-    pub(super) fn map(&mut self, range: &Range<usize>) -> Vec<Timepoint> {
+    pub(crate) fn map(&mut self, range: &Range<usize>) -> Vec<Timepoint> {
         self.mapped.insert(range.start, range.end);
         if self.rules.is_concurrent { self.users() } else { self.users_of(range) }
     }
 
-    pub(super) fn unmap(&mut self, range: &Range<usize>) {
+    pub(crate) fn unmap(&mut self, range: &Range<usize>) {
         self.mapped.remove(&range.start);
     }
 
     /// Refuses to take memory away from under another library.
-    pub(super) fn check_not_lent(&self) -> Result<()> {
+    pub(crate) fn check_not_lent(&self) -> Result<()> {
         ensure!(
             self.loans == 0,
             FailedPrecondition,
@@ -182,7 +182,7 @@ impl Usage {
 }
 
 impl Rules {
-    pub(super) fn check(&self, touch: &Touch) -> Result<()> {
+    pub(crate) fn check(&self, touch: &Touch) -> Result<()> {
         self.check_live()?;
         self.check_awake()?;
         ensure!(
@@ -201,12 +201,12 @@ impl Rules {
         }
     }
 
-    pub(super) fn check_awake(&self) -> Result<()> {
+    pub(crate) fn check_awake(&self) -> Result<()> {
         ensure!(!self.is_asleep, FailedPrecondition, "the buffer is asleep: wake it first");
         Ok(())
     }
 
-    pub(super) fn check_live(&self) -> Result<()> {
+    pub(crate) fn check_live(&self) -> Result<()> {
         ensure!(!self.is_deallocated, FailedPrecondition, "the buffer was given to dealloca");
         Ok(())
     }

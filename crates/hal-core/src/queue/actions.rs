@@ -5,8 +5,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::ir::Access;
-use crate::memory::{Allocation, Shortage, Ticket, Touch};
-use crate::schedule::{Action, Admission, DeviceState, HEAVY, Issued, Stage, Turn};
+use crate::memory::{Allocation, PendingBlock, Shortage, Touch};
+use crate::schedule::{Action, Admission, DeviceState, Enqueuer, HEAVY, Issued, Stage};
 use crate::{Buffer, Result, Timepoint};
 
 /// The claims under which a host call moves buffers' bytes.
@@ -58,8 +58,8 @@ impl Action for Alloca {
         if self.allocation.device.pool(self.allocation.kind).keeps_blocks { 32 } else { HEAVY }
     }
 
-    fn issue(&mut self, turn: &mut Turn<'_>, _: &Timepoint) -> Result<Issued> {
-        turn.wait()?;
+    fn issue(&mut self, stream: &mut Enqueuer<'_>, _: &Timepoint) -> Result<Issued> {
+        stream.wait()?;
         match self.allocation.commit(self.queue) {
             Ok(()) => Ok(Issued::All),
             Err(Shortage::Until(dealloca)) => Ok(Issued::Nothing(dealloca)),
@@ -73,7 +73,7 @@ pub(super) struct Dealloca {
     queue: usize,
     is_issued: bool,
     /// The block that it has put back in the pool.
-    freed: Option<Ticket>,
+    freed: Option<PendingBlock>,
 }
 
 impl Dealloca {
@@ -87,16 +87,16 @@ impl Action for Dealloca {
         self.allocation.begin_dealloca(admission).map_err(|error| error.with_operation("dealloca"))
     }
 
-    fn issue(&mut self, turn: &mut Turn<'_>, done: &Timepoint) -> Result<Issued> {
-        turn.wait()?;
+    fn issue(&mut self, stream: &mut Enqueuer<'_>, done: &Timepoint) -> Result<Issued> {
+        stream.wait()?;
         self.freed = self.allocation.release_in_order(self.queue, done);
         self.is_issued = true;
         Ok(Issued::All)
     }
 
     fn finish(&mut self, outcome: Result<()>) -> Result<()> {
-        if let Some(ticket) = self.freed.take() {
-            self.allocation.device.pool(self.allocation.kind).dealloca_finished(ticket);
+        if let Some(pending) = self.freed.take() {
+            self.allocation.device.pool(self.allocation.kind).dealloca_finished(pending);
         } else if !self.is_issued {
             self.allocation.cancel_dealloca();
         }

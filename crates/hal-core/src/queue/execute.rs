@@ -7,8 +7,8 @@ use smallvec::SmallVec;
 use crate::backend::Work;
 use crate::ir::Word;
 use crate::memory::Scratch;
-use crate::record::{Assignment, Offer, REPORT, Segment, Source, Step, Values};
-use crate::schedule::{Action, Admission, HEAVY, Issued, Need, Stage, Turn};
+use crate::record::{Assignment, OnDevice, REPORT, Segment, Source, Step, Values};
+use crate::schedule::{Action, Admission, Enqueuer, HEAVY, Issued, Need, Stage};
 use crate::trace::Zones;
 use crate::{Buffer, CommandBuffer, ErrorKind, MemoryKind, Result, Timepoint};
 
@@ -77,7 +77,7 @@ impl Execute {
         let recorded = &*self.commands.0;
         let device = &recorded.device;
         for channel in &recorded.channels {
-            channel.backend.begin()?;
+            channel.begin()?;
             self.channels_begun += 1;
         }
         if recorded.reports_len > 0 {
@@ -93,16 +93,16 @@ impl Execute {
     }
 
     /// Takes steps until one has put something on the stream, and says what the next needs of that.
-    fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Need> {
+    fn advance(&mut self, stream: &mut Enqueuer<'_>) -> Result<Need> {
         while let Some(step) = self.commands.0.steps.get(self.next_step) {
             self.next_step += 1;
             match step {
                 Step::Run(segment) => {
-                    self.send(segment, turn)?;
+                    self.send(segment, stream)?;
                     return Ok(segment.need());
                 }
-                Step::Offer(offer) => {
-                    if self.offer(offer, turn)? {
+                Step::OnDevice(offer) => {
+                    if self.offer(offer, stream)? {
                         self.next_step = offer.end;
                         return Ok(offer.segment.need());
                     }
@@ -112,7 +112,7 @@ impl Execute {
                     if !counts.contains(&0) {
                         let direct = segment.with_counts(&self.commands.0.device, counts);
                         let direct = direct.map_err(|it| it.with_operation("dispatch_indirect"))?;
-                        self.send(&direct, turn)?;
+                        self.send(&direct, stream)?;
                         self.indirect = Some(Box::new(direct));
                         return Ok(Need::Order);
                     }
@@ -120,7 +120,7 @@ impl Execute {
                 &Step::EnterLoop { limit, divisor } => {
                     self.turns_left.push(self.word(limit).count().div_ceil(divisor));
                 }
-                &Step::Turn { exit } => {
+                &Step::NextTurn { exit } => {
                     let [condition, ..] = self.report()?;
 
                     match self.turns_left.pop() {
@@ -136,33 +136,33 @@ impl Execute {
                 &Step::Jump(target) => self.next_step = target,
             }
         }
-        turn.wait().map(|()| Need::Order)
+        stream.wait().map(|()| Need::Order)
     }
 
     /// Shows the backend every segment that a run may send as it is.
-    fn warm_up(&mut self, turn: &mut Turn<'_>) -> Result<()> {
+    fn warm_up(&mut self, stream: &mut Enqueuer<'_>) -> Result<()> {
         while let Some(step) = self.commands.0.steps.get(self.next_step) {
             self.next_step += 1;
             match step {
-                Step::Run(segment) => self.send(segment, turn)?,
-                Step::Offer(offer) if self.offer(offer, turn)? => self.next_step = offer.end,
+                Step::Run(segment) => self.send(segment, stream)?,
+                Step::OnDevice(offer) if self.offer(offer, stream)? => self.next_step = offer.end,
                 _ => {}
             }
         }
         // SAFETY: there is no work.
-        unsafe { turn.execute(None) }
+        unsafe { stream.execute(None) }
     }
 
     /// Whether the stream has taken it.
-    fn offer(&self, offer: &Offer, turn: &mut Turn<'_>) -> Result<bool> {
-        match self.send(&offer.segment, turn) {
+    fn offer(&self, offer: &OnDevice, stream: &mut Enqueuer<'_>) -> Result<bool> {
+        match self.send(&offer.segment, stream) {
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(false),
             sent => sent.map(|()| true),
         }
     }
 
     /// Gives the stream one of the command buffer's segments.
-    fn send(&self, segment: &Segment, turn: &mut Turn<'_>) -> Result<()> {
+    fn send(&self, segment: &Segment, stream: &mut Enqueuer<'_>) -> Result<()> {
         let recorded = &*self.commands.0;
         let mut own_table = SmallVec::new();
         let table = self.table(segment, &mut own_table);
@@ -178,8 +178,8 @@ impl Execute {
         // which its claims keep from a dealloca.
         unsafe {
             match self.purpose {
-                Purpose::Run => turn.execute(Some(&work)),
-                Purpose::WarmUp => turn.warm_up(&work),
+                Purpose::Run => stream.execute(Some(&work)),
+                Purpose::WarmUp => stream.warm_up(&work),
             }
         }
     }
@@ -273,13 +273,13 @@ impl Action for Execute {
         if may_block { HEAVY } else { recorded.command_count }
     }
 
-    fn issue(&mut self, turn: &mut Turn<'_>, _: &Timepoint) -> Result<Issued> {
+    fn issue(&mut self, stream: &mut Enqueuer<'_>, _: &Timepoint) -> Result<Issued> {
         if self.next_step == 0 {
             self.begin()?;
         }
         let need = match self.purpose {
-            Purpose::Run => self.advance(turn)?,
-            Purpose::WarmUp => self.warm_up(turn).map(|()| Need::Order)?,
+            Purpose::Run => self.advance(stream)?,
+            Purpose::WarmUp => self.warm_up(stream).map(|()| Need::Order)?,
         };
         if self.next_step < self.commands.0.steps.len() {
             return Ok(Issued::Part(need));
@@ -291,7 +291,7 @@ impl Action for Execute {
     fn finish(&mut self, outcome: Result<()>) -> Result<()> {
         let recorded = &*self.commands.0;
         let begun = &recorded.channels[..self.channels_begun];
-        let outcome = begun.iter().map(|channel| channel.backend.end()).fold(outcome, Result::and);
+        let outcome = begun.iter().map(|channel| channel.end()).fold(outcome, Result::and);
         match self.purpose {
             Purpose::Run => recorded.note_outcome(&self.bindings, outcome),
             Purpose::WarmUp => outcome,

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::actions::HostAccess;
 use super::{Queue, Readback, Submission};
 use crate::ir::Access;
-use crate::memory::staging;
+use crate::queue::staging;
 use crate::schedule::{Completion, HostCall};
 use crate::{Buffer, HostBuffer, MemoryKind, Operand, Pod, Result, ensure, error};
 

@@ -3,10 +3,12 @@
 mod actions;
 mod execute;
 mod host;
-mod options;
+mod host_access;
+mod host_buffer;
 mod peer;
 mod readback;
 mod set;
+pub(crate) mod staging;
 mod submission;
 mod timed;
 
@@ -14,7 +16,7 @@ use std::fmt;
 
 use self::actions::{Alloca, Dealloca};
 use self::execute::Execute;
-pub use self::options::{Priority, QueueOptions};
+pub use self::host_buffer::HostBuffer;
 pub use self::readback::Readback;
 pub(crate) use self::set::QueueSet;
 pub use self::submission::Submission;

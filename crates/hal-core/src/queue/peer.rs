@@ -3,7 +3,7 @@
 use super::{Queue, Submission};
 use crate::backend::Extent;
 use crate::ir::Access;
-use crate::memory::staging;
+use crate::queue::staging;
 use crate::{Buffer, MemoryKind, Result, ensure};
 
 impl Queue {

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use crate::backend::Stream;
 use crate::memory::QueueScratch;
 use crate::schedule::{DeviceState, Scheduler};
-use crate::sync::Mutex;
-use crate::workers::Workers;
+use crate::util::sync::Mutex;
+use crate::util::workers::Workers;
 use crate::{Result, error};
 
 /// How many queues can be added to those that a device opens with.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Queue;
 use super::execute::Execute;
-use crate::schedule::{Action, Admission, Issued, Job, Need, Stage, Turn};
+use crate::schedule::{Action, Admission, Enqueuer, Issued, Job, Need, Stage};
 use crate::{Buffer, MemoryKind, Result, Timepoint};
 
 const STAMP: usize = size_of::<u64>();
@@ -76,14 +76,14 @@ impl Action for Timed {
         self.job.action.weight() + 2
     }
 
-    fn issue(&mut self, turn: &mut Turn<'_>, done: &Timepoint) -> Result<Issued> {
+    fn issue(&mut self, stream: &mut Enqueuer<'_>, done: &Timepoint) -> Result<Issued> {
         loop {
             let next = self.issued;
-            match self.actions()[next].issue(turn, done)? {
+            match self.actions()[next].issue(stream, done)? {
                 Issued::All if next < 2 => self.issued += 1,
                 issued => return Ok(issued),
             }
-            if turn.has_enqueued() {
+            if stream.has_enqueued() {
                 return Ok(Issued::Part(Need::Order));
             }
         }

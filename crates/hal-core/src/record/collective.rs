@@ -3,7 +3,7 @@
 use super::{Operand, Recorder};
 use crate::backend::CollectiveOp;
 use crate::ir::{self, Access, Region};
-use crate::{Channel, Result, ensure};
+use crate::{Channel, ElementType, Reduction, Result, ensure};
 
 /// Stands for the side of a collective that this rank does not use.
 const UNUSED: Region = Region::update(0, 0);
@@ -20,50 +20,6 @@ pub struct Collective<'a> {
     element_size: usize,
     send: Option<Operand<'a>>,
     recv: Option<Operand<'a>>,
-}
-
-/// How a reducing [`Collective`] combines the ranks' elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the names say it")]
-pub enum Reduction {
-    Sum,
-    Product,
-    Min,
-    Max,
-    /// The sum divided by the number of ranks.
-    Average,
-}
-
-/// The type of the elements that a [`Collective`] reduces.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the names say it")]
-pub enum ElementType {
-    I8,
-    U8,
-    I32,
-    U32,
-    I64,
-    U64,
-    F8E4M3,
-    F8E5M2,
-    F16,
-    BF16,
-    F32,
-    F64,
-}
-
-impl ElementType {
-    /// The bytes of one element.
-    pub fn size(self) -> usize {
-        match self {
-            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
-            Self::F16 | Self::BF16 => 2,
-            Self::I32 | Self::U32 | Self::F32 => 4,
-            Self::I64 | Self::U64 | Self::F64 => 8,
-        }
-    }
 }
 
 impl<'a> Collective<'a> {
@@ -267,7 +223,7 @@ impl Recorder {
             }
             rec.table.name_token(&channel.order);
             rec.list.collective(ir::collectives::Recorded {
-                channel: channel.clone(),
+                channel: channel.backend.clone(),
                 op: collective.op,
                 name: collective.name(),
             });

@@ -6,13 +6,14 @@ use std::sync::{Arc, OnceLock};
 use super::footprint::Footprint;
 use super::steps::{self, REPORT, Steps};
 use super::table::Table;
-use super::{Assignment, CommandStats, Counters, Recorder, Values};
+use super::{Assignment, Recorder, Values};
+use crate::backend::Counters;
 use crate::ir::graphviz::Graphviz;
 use crate::ir::{self, CommandList, Order, VariableGrid};
 use crate::memory::{KeptScratch, overlap};
-use crate::slow::Slow;
 use crate::trace::Zones;
-use crate::{Buffer, Channel, Device, MemoryKind, Result, ensure};
+use crate::util::deferred::DeferredDrop;
+use crate::{Buffer, CommandStats, Device, MemoryKind, Result, ensure};
 
 /// Dropping more commands and buffers than this is left to a worker.
 const QUICK_TO_DROP: usize = 4096;
@@ -39,7 +40,7 @@ const QUICK_TO_DROP: usize = 4096;
 /// ```
 #[doc(alias = "CUgraph", alias = "CUgraphExec")]
 #[derive(Clone)]
-pub struct CommandBuffer(pub(crate) Arc<Slow<Recorded>>);
+pub struct CommandBuffer(pub(crate) Arc<DeferredDrop<Recorded>>);
 
 /// The fields drop in order: what the backend built goes before what it refers to.
 pub(crate) struct Recorded {
@@ -63,7 +64,7 @@ pub(crate) struct Recorded {
     pub(crate) command_count: usize,
     pub(crate) has_natives: bool,
     order: Order,
-    pub(crate) channels: Vec<Channel>,
+    pub(crate) channels: Vec<Arc<dyn ir::Channel>>,
     pub(crate) device: Device,
 }
 
@@ -105,7 +106,7 @@ impl CommandBuffer {
             channels,
             device,
         };
-        Ok(Self(Arc::new(Slow::when(recorded, Recorded::is_slow_to_drop))))
+        Ok(Self(Arc::new(DeferredDrop::when(recorded, Recorded::is_slow_to_drop))))
     }
 
     /// How often its submissions have taken each slow path so far.

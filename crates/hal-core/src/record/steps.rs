@@ -10,7 +10,7 @@
 //!
 //!    0  Run(a, report c)               0  Run(a, report c)
 //!    1  EnterLoop                      1  JumpIfZero(4)
-//!    2  Turn { exit: 5 }               2  Run(b)
+//!    2  NextTurn { exit: 5 }           2  Run(b)
 //!    3  Run(b, report c)               3  Jump(5)
 //!    4  Jump(2)                        4  Run(e)
 //!    5  Run(d)                         5  Run(d)
@@ -32,7 +32,7 @@ pub(crate) const REPORT: Region = Region::report(0, size_of::<[u32; 3]>());
 /// Targets of jumps are indices of steps.
 pub(crate) enum Step {
     Run(Segment),
-    Offer(Offer),
+    OnDevice(OnDevice),
     /// Runs one dispatch over the reported counts.
     Indirect(Segment),
     /// Starts counting turns, up to what the `limit` entry of the table holds over `divisor`.
@@ -41,7 +41,7 @@ pub(crate) enum Step {
         divisor: u32,
     },
     /// Takes a turn, unless none is left or the reported condition is zero.
-    Turn {
+    NextTurn {
         exit: usize,
     },
     JumpIfZero(usize),
@@ -50,7 +50,7 @@ pub(crate) enum Step {
 
 /// Runs a segment in which the device is to decide something, and jumps to `end`. If the backend
 /// refuses it, the steps before `end` do the same through the host.
-pub(crate) struct Offer {
+pub(crate) struct OnDevice {
     pub(crate) segment: Segment,
     pub(crate) end: usize,
 }
@@ -124,7 +124,7 @@ impl Cutter<'_> {
                 let turn = self.reserve();
                 self.cut(Stretch::all_of(&bodies[0], Some(regions[0])), decider)?;
                 self.steps.push(Step::Jump(turn));
-                self.steps[turn] = Step::Turn { exit: self.steps.len() };
+                self.steps[turn] = Step::NextTurn { exit: self.steps.len() };
             }
             Op::Branch { .. } => {
                 let test = self.reserve();
@@ -195,7 +195,7 @@ impl Cutter<'_> {
     fn offer(&mut self, segment: Segment, stretch: Stretch<'_>) -> Result<()> {
         let offer = self.reserve();
         self.cut(stretch, Decider::Host)?;
-        self.steps[offer] = Step::Offer(Offer { segment, end: self.steps.len() });
+        self.steps[offer] = Step::OnDevice(OnDevice { segment, end: self.steps.len() });
         Ok(())
     }
 

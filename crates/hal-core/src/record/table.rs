@@ -5,10 +5,9 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::operand::{Operand, Slot, Target};
 use super::variable::Declared;
 use crate::ir::{REPORTS, Region, Word};
-use crate::memory::Allocation;
+use crate::memory::{Allocation, Operand, Slot, Target};
 use crate::{Buffer, Device, Result, ensure};
 
 pub(crate) struct Table {

@@ -8,7 +8,7 @@ use super::needs::Needs;
 use super::wakeups::Wakeups;
 use super::{DeviceState, Job, Scheduler, Timepoint};
 use crate::Result;
-use crate::sync::MutexGuard;
+use crate::util::sync::MutexGuard;
 
 /// How a job is to be ordered.
 #[derive(Clone, Copy)]

@@ -12,9 +12,9 @@ use super::timeline::Status;
 use super::{Scheduler, Timepoint};
 use crate::{Result, error};
 
-thread_local!(static ON_DUTY: RefCell<Option<(Duty, Timepoint)>> = const { RefCell::new(None) });
+thread_local!(static BLOCKING: RefCell<Option<(Blocker, Timepoint)>> = const { RefCell::new(None) });
 
-pub(super) enum Duty {
+pub(super) enum Blocker {
     /// A host call, which ends when its function returns.
     Call,
     /// A host call that another thread may end, so that an explicit wait may be meant.
@@ -32,28 +32,30 @@ pub(super) enum Origin {
 }
 
 /// Runs `function`, which must not unwind, as the thread that keeps a job from being `done`.
-pub(super) fn on_duty(duty: Duty, done: Timepoint, function: impl FnOnce()) {
-    let outer = ON_DUTY.replace(Some((duty, done)));
+pub(super) fn while_blocking(blocker: Blocker, done: Timepoint, function: impl FnOnce()) {
+    let outer = BLOCKING.replace(Some((blocker, done)));
     function();
-    ON_DUTY.set(outer);
+    BLOCKING.set(outer);
 }
 
-pub(super) fn is_on_duty() -> bool {
-    ON_DUTY.try_with(|duty| duty.borrow().is_some()).unwrap_or(false)
+pub(super) fn is_blocking_a_job() -> bool {
+    BLOCKING.try_with(|blocker| blocker.borrow().is_some()).unwrap_or(false)
 }
 
 /// Refuses to wait for all of `points`, if this thread holds one of them up.
 pub(super) fn check(points: &[Timepoint], origin: Origin) -> Result<()> {
-    ON_DUTY.with_borrow(|duty| match duty {
-        Some((Duty::DeferredCall, _)) if origin == Origin::User => Ok(()),
-        Some((Duty::Call | Duty::DeferredCall, done)) if leads_to(vec![done.clone()], points) => {
+    BLOCKING.with_borrow(|blocker| match blocker {
+        Some((Blocker::DeferredCall, _)) if origin == Origin::User => Ok(()),
+        Some((Blocker::Call | Blocker::DeferredCall, done))
+            if leads_to(vec![done.clone()], points) =>
+        {
             Err(error!(
                 FailedPrecondition,
                 "a host call would wait for work that is ordered after it: to read the result of \
                  its own step, declare the buffer to `Queue::call_with`, or use `Queue::download`"
             ))
         }
-        Some((Duty::Release(retiring), done)) => {
+        Some((Blocker::Release(retiring), done)) => {
             let behind = retiring.iter().flat_map(|scheduler| scheduler.ends_in_flight());
             let is_ours = |point: &Timepoint| match (point.status(None), retiring) {
                 (Status::Promised(it), Some(ours)) => Arc::ptr_eq(&it.scheduler, ours),

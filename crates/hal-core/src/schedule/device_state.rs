@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use super::Timepoint;
 use super::parked::DueJobs;
 use super::wakeups::Wakeups;
-use crate::sync::{Mutex, MutexGuard};
-use crate::unreturned::contain;
+use crate::util::panics::catch_panic;
+use crate::util::sync::{Mutex, MutexGuard};
 use crate::{Error, ErrorKind, Result, error};
 
 pub(crate) struct DeviceState {
@@ -58,7 +58,7 @@ impl DeviceState {
 
     /// Calls into the backend. A panic there loses the device.
     pub(super) fn guard<T>(&self, call: impl FnOnce() -> T) -> Result<T> {
-        contain(call).ok_or_else(|| {
+        catch_panic(call).ok_or_else(|| {
             self.has_panicked.store(true, Ordering::Release);
             error!(DeviceLost, "the backend panicked")
         })

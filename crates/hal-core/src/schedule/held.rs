@@ -10,8 +10,8 @@ use super::issue::{Attempt, Issuer};
 use super::timeline::WatchId;
 use super::wakeups::{BUDGET, Dependent, Wakeups, Watcher};
 use super::{Job, Scheduler, Timepoint};
-use crate::sync::{Mutex, MutexGuard};
 use crate::trace::{self, Activity};
+use crate::util::sync::{Mutex, MutexGuard};
 
 /// What looking at a job costs, beside its commands.
 const COST: usize = 8;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::{fmt, thread};
 
-use super::deadlock::{self, Duty};
+use super::deadlock::{self, Blocker};
 use super::wakeups::Wakeups;
 use super::{Job, Scheduler};
-use crate::unreturned::contain;
+use crate::util::panics::catch_panic;
 use crate::{Result, error};
 
 pub(crate) enum HostCall {
@@ -53,7 +53,7 @@ impl fmt::Debug for Completion {
     }
 }
 
-/// Started by the first host call, and ended by being dropped. It is no [worker](crate::workers),
+/// Started by the first host call, and ended by being dropped. It is no [worker](crate::util::workers),
 /// since closing a device must not wait for a deferred call that lingers.
 #[derive(Default)]
 pub(super) struct HostThread(Option<Sender<Completion>>);
@@ -92,11 +92,13 @@ fn call(mut completion: Completion) {
     let job = completion.job.as_mut().expect("nothing has finished it");
     let done = job.done.clone();
     match job.host.take().expect("only host calls come here").into_inner() {
-        HostCall::Whole(function) => deadlock::on_duty(Duty::Call, done, || {
-            contain(|| completion.finish(function()));
+        HostCall::Whole(function) => deadlock::while_blocking(Blocker::Call, done, || {
+            catch_panic(|| completion.finish(function()));
         }),
-        HostCall::Deferred(function) => deadlock::on_duty(Duty::DeferredCall, done, || {
-            contain(|| function(completion));
-        }),
+        HostCall::Deferred(function) => {
+            deadlock::while_blocking(Blocker::DeferredCall, done, || {
+                catch_panic(|| function(completion));
+            })
+        }
     }
 }

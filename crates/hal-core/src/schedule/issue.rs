@@ -8,7 +8,7 @@ use super::host::HostThread;
 use super::needs::Readiness;
 use super::timeline::Watch;
 use super::wakeups::Wakeups;
-use super::{Issued, Job, Need, Scheduler, Turn};
+use super::{Enqueuer, Issued, Job, Need, Scheduler};
 
 use crate::backend::{Event, Stream};
 
@@ -79,9 +79,9 @@ impl Scheduler {
             }
 
             let (weight, after) = (job.action.weight(), job.needs.take_events());
-            let mut turn = Turn { stream: &mut **stream, after: &after, event: None };
-            let issued = self.device.guard(|| job.action.issue(&mut turn, &job.done)).flatten();
-            let event: Option<Arc<dyn Event>> = turn.event;
+            let mut stream = Enqueuer { stream: &mut **stream, after: &after, event: None };
+            let issued = self.device.guard(|| job.action.issue(&mut stream, &job.done)).flatten();
+            let event: Option<Arc<dyn Event>> = stream.event;
             match issued {
                 Ok(Issued::All) => {
                     return match self.launch(Launched { job, event, weight }, wakeups) {

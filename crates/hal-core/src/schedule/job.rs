@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::deadlock::{self, Duty};
+use super::deadlock::{self, Blocker};
 use super::needs::Needs;
 use super::semaphore::Signal;
 use super::timeline::Watch;
@@ -14,8 +14,8 @@ use super::{
     Admission, DeviceState, HostCall, Need, QueueId, Scheduler, Semaphore, Stage, Timepoint,
 };
 use crate::backend::{Event, Stream, Work};
-use crate::slow::{self, Postponed, Slow};
-use crate::unreturned::contain;
+use crate::util::deferred::{self, DeferredDrop, Postponed};
+use crate::util::panics::catch_panic;
 use crate::{Error, Result, error};
 
 /// The [weight](Action::weight) of what only a job's own sender, or a worker, may issue.
@@ -24,7 +24,7 @@ pub(crate) const HEAVY: usize = 1 << 16;
 /// Always boxed, with its action in the same allocation.
 pub(crate) struct Job<A: ?Sized = dyn Action> {
     /// With one, the job runs on the queue's host thread and never touches the stream.
-    pub(super) host: Option<Slow<HostCall>>,
+    pub(super) host: Option<DeferredDrop<HostCall>>,
     pub(crate) needs: Needs,
     /// The queue whose order it follows, unless it is unordered. It is set as the job is sent.
     pub(super) queue: Option<QueueId>,
@@ -72,8 +72,8 @@ pub(crate) trait Action: Any + Send {
     }
 
     /// Takes a turn on the stream.
-    fn issue(&mut self, turn: &mut Turn<'_>, _done: &Timepoint) -> Result<Issued> {
-        turn.wait().map(|()| Issued::All)
+    fn issue(&mut self, stream: &mut Enqueuer<'_>, _done: &Timepoint) -> Result<Issued> {
+        stream.wait().map(|()| Issued::All)
     }
 
     /// Cleans up before the job settles, and may turn success into an error. It must be quick.
@@ -97,7 +97,7 @@ pub(crate) enum Issued {
 }
 
 /// One use of a queue's stream.
-pub(crate) struct Turn<'a> {
+pub(crate) struct Enqueuer<'a> {
     pub(super) stream: &'a mut dyn Stream,
     /// The events of other streams that the job follows.
     pub(super) after: &'a [Arc<dyn Event>],
@@ -105,7 +105,7 @@ pub(crate) struct Turn<'a> {
     pub(super) event: Option<Arc<dyn Event>>,
 }
 
-impl Turn<'_> {
+impl Enqueuer<'_> {
     /// # Safety
     ///
     /// The commands are of the stream's device, and the job keeps them and their memory alive.
@@ -156,7 +156,7 @@ impl Job {
     }
 
     pub(crate) fn run_on_host(&mut self, call: HostCall) {
-        self.host = Some(Slow::new(call));
+        self.host = Some(DeferredDrop::new(call));
     }
 
     pub(crate) fn signal(&mut self, semaphore: &Semaphore, value: u64) {
@@ -211,8 +211,8 @@ impl Job {
             std::mem::forget(self);
             return Released { signals, done, outcome, postponed: Postponed::new() };
         }
-        let finish = || contain(|| { self }.action.finish(outcome.clone()));
-        let (finished, postponed) = slow::postpone(finish);
+        let finish = || catch_panic(|| { self }.action.finish(outcome.clone()));
+        let (finished, postponed) = deferred::postpone(finish);
         let outcome = finished.unwrap_or_else(|| outcome.and_then(|()| panicked()));
         Released { signals, done, outcome, postponed }
     }
@@ -235,9 +235,9 @@ impl Released {
 
     /// Drops what was postponed. `retiring` is the scheduler whose retirement waits for that.
     pub(super) fn drop_postponed(&mut self, retiring: Option<&Arc<Scheduler>>) {
-        deadlock::on_duty(Duty::Release(retiring.cloned()), self.done.clone(), || {
+        deadlock::while_blocking(Blocker::Release(retiring.cloned()), self.done.clone(), || {
             for value in self.postponed.drain(..) {
-                if contain(|| drop(value)).is_none() && self.outcome.is_ok() {
+                if catch_panic(|| drop(value)).is_none() && self.outcome.is_ok() {
                     self.outcome = panicked();
                 }
             }

@@ -10,7 +10,7 @@ use super::Timepoint;
 use super::monitor::Urgency;
 use super::timeline::{Status, WatchId};
 use super::wakeups::{Dependent, Wakeups, Watcher};
-use crate::sync::{AtomicBool, AtomicU64};
+use crate::util::sync::{AtomicBool, AtomicU64};
 
 pub(super) const MAX_WATCHED: usize = 64;
 

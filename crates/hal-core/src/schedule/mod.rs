@@ -27,7 +27,7 @@
 //! Promises let dependent jobs be issued at once, and tell waiters which event to poll. A thread
 //! that calls in does the work that it comes across (retiring jobs, issuing those that this wakes),
 //! since a hand-over would cost more. But it has a [budget](wakeups), and it leaves to a
-//! [worker](crate::workers) whatever is past that, or [may be slow](crate::slow).
+//! [worker](crate::util::workers) whatever is past that, or [may be slow](crate::util::deferred).
 //!
 //! Locks nest in one order: admission, issuer, flight, timeline. Only senders (in `send` or `room`)
 //! and workers wait for the first two. Wakers and destructors run outside them all.
@@ -41,7 +41,6 @@ mod host;
 mod issue;
 mod job;
 mod join;
-mod line;
 #[cfg(all(test, loom))]
 mod models;
 mod monitor;
@@ -54,12 +53,13 @@ mod timeline;
 mod timepoint;
 mod wait;
 mod wakeups;
+mod work_list;
 
 pub(crate) use admission::{Admission, Place, QueueId, Stage};
 pub(crate) use device_state::DeviceState;
 pub use host::Completion;
 pub(crate) use host::HostCall;
-pub(crate) use job::{Action, Barrier, HEAVY, Issued, Job, Turn};
+pub(crate) use job::{Action, Barrier, Enqueuer, HEAVY, Issued, Job};
 pub(crate) use needs::Need;
 pub(crate) use scheduler::Scheduler;
 pub use semaphore::Semaphore;

@@ -13,13 +13,13 @@ use loom::thread;
 use super::join::Join;
 use super::monitor::Urgency;
 use super::{
-    Action, Admission, DeviceState, HEAVY, Issued, Job, Need, Place, Scheduler, Semaphore, Stage,
-    Timepoint, Turn,
+    Action, Admission, DeviceState, Enqueuer, HEAVY, Issued, Job, Need, Place, Scheduler,
+    Semaphore, Stage, Timepoint,
 };
 use crate::backend::{Event, Stream, Work};
 use crate::memory::claims::{Claims, Until};
-use crate::slow::Slow;
-use crate::workers::Workers;
+use crate::util::deferred::DeferredDrop;
+use crate::util::workers::Workers;
 use crate::{Error, Result, error};
 
 #[test]
@@ -327,7 +327,7 @@ impl Rig {
     ) -> Timepoint {
         let done = Timepoint::new();
         let parts = if name == "parts" { vec![Need::Order, Need::Settled] } else { Vec::new() };
-        let _slow = Slow::when((), |()| name == "slow");
+        let _slow = DeferredDrop::when((), |()| name == "slow");
         let action = Logged { name, parts, device: self.device.clone(), _slow };
         let mut job = Job::new(action, done.clone(), Arc::new(()));
         after.iter().for_each(|&point| job.needs.push(point.clone(), Need::Success));
@@ -385,7 +385,7 @@ struct Device {
     next_outcome: Mutex<Result<()>>,
     log: Mutex<Vec<String>>,
     /// Those of two buffers, which every job named "write…" writes.
-    claims: [crate::sync::Mutex<Claims>; 2],
+    claims: [crate::util::sync::Mutex<Claims>; 2],
 }
 
 impl Device {
@@ -427,7 +427,7 @@ struct Logged {
     /// What the rest needs of each part that comes before the last.
     parts: Vec<Need>,
     device: Arc<Device>,
-    _slow: Slow<()>,
+    _slow: DeferredDrop<()>,
 }
 
 impl Action for Logged {
@@ -447,9 +447,9 @@ impl Action for Logged {
         if self.name == "heavy" { HEAVY } else { 1 }
     }
 
-    fn issue(&mut self, turn: &mut Turn<'_>, _: &Timepoint) -> Result<Issued> {
+    fn issue(&mut self, stream: &mut Enqueuer<'_>, _: &Timepoint) -> Result<Issued> {
         // SAFETY: there is no work.
-        unsafe { turn.execute(None) }?;
+        unsafe { stream.execute(None) }?;
         self.device.note(format!("issue {}", self.name));
         Ok(self.parts.pop().map_or(Issued::All, Issued::Part))
     }

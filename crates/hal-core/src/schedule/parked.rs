@@ -16,8 +16,8 @@ use super::held::Held;
 use super::timeline::WatchId;
 use super::wakeups::{Dependent, Wakeups, Watcher};
 use super::{Job, Scheduler, Timepoint, semaphore};
-use crate::sync::{AtomicBool, Mutex};
 use crate::trace::{self, Activity};
+use crate::util::sync::{AtomicBool, Mutex};
 
 /// A parked job. It lives in the watch lists of the timelines that it waits for.
 pub(super) struct Parked {

@@ -8,14 +8,14 @@ use super::flight::Flight;
 use super::held::Held;
 use super::issue::{Attempt, Issuer};
 use super::job::Released;
-use super::line::Line;
 use super::parked::Parked;
 use super::wakeups::Wakeups;
+use super::work_list::WorkList;
 use super::{DeviceState, Job, Place, QueueId, Timepoint, Wait};
 use crate::Result;
 use crate::backend::Stream;
-use crate::sync::{Condvar, Mutex};
-use crate::workers::Workers;
+use crate::util::sync::{Condvar, Mutex};
+use crate::util::workers::Workers;
 
 /// Everything that one queue has been given and has not yet finished.
 pub(crate) struct Scheduler {
@@ -24,9 +24,9 @@ pub(crate) struct Scheduler {
     /// `None` once the queue has closed, which no job outlives.
     pub(super) issuer: Mutex<Option<Issuer>>,
     /// The held jobs that a worker is to look at.
-    pub(super) backlog: Line<Arc<Held>>,
+    pub(super) backlog: WorkList<Arc<Held>>,
     /// The jobs that ended outside the flight, and are slow to drop.
-    releases: Line<Released>,
+    releases: WorkList<Released>,
     pub(super) flight: Mutex<Flight>,
     /// The condition variable of the `flight` mutex.
     pub(super) wake_monitor: Condvar,
@@ -56,8 +56,8 @@ impl Scheduler {
             added_waits: AtomicU64::new(0),
             admitted: Mutex::default(),
             issuer: Mutex::new(Some(Issuer::new(stream))),
-            backlog: Line::new(),
-            releases: Line::new(),
+            backlog: WorkList::new(),
+            releases: WorkList::new(),
             flight: Mutex::default(),
             wake_monitor: Condvar::default(),
             device: device.clone(),

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use super::wakeups::{Dependent, Wakeups, Watcher};
 use super::{Scheduler, Timepoint};
 use crate::backend::Event;
-use crate::sync::{AtomicU64, Mutex, OnceLock};
+use crate::util::sync::{AtomicU64, Mutex, OnceLock};
 use crate::{Error, Result};
 
 #[derive(Default)]

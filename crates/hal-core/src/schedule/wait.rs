@@ -34,7 +34,7 @@ pub struct Wait<T> {
     quorum: Quorum,
     output: fn(usize) -> T,
     watching: Option<WatchId>,
-    /// Whether it drops what is [slow](crate::slow) to drop itself.
+    /// Whether it drops what is [slow](crate::util::deferred) to drop itself.
     is_patient: bool,
     /// What `points` stands for, if there were many.
     _join: Option<Join>,
@@ -109,7 +109,7 @@ impl<T> Wait<T> {
         let _span = trace::span(Activity::Wait);
         let start = Instant::now();
         let is_endless = timeout == Duration::MAX && self.quorum != Quorum::Any;
-        let may_deadlock = is_endless && deadlock::is_on_duty();
+        let may_deadlock = is_endless && deadlock::is_blocking_a_job();
         // It would only wait for a worker to do the same, and waking one takes some 50 µs.
         self.is_patient = is_endless && !may_deadlock;
         // What is held behind this thread changes as it waits, so it looks ever less often.

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Timepoint;
 use super::parked::Parked;
-use crate::unreturned::contain;
+use crate::util::panics::catch_panic;
 
 /// What one call may spend, in commands issued and jobs retired: about a millisecond's work.
 pub(super) const BUDGET: usize = 512;
@@ -36,7 +36,7 @@ pub(super) trait Dependent: Send + Sync {
 pub(super) struct Wakeups {
     due: SmallVec<[Watcher; 2]>,
     spent: usize,
-    /// Whether the caller may be kept by what is [slow](crate::slow) to drop.
+    /// Whether the caller may be kept by what is [slow](crate::util::deferred) to drop.
     pub(super) is_patient: bool,
     /// Whether it has left that to a worker instead.
     pub(super) has_handed_over: bool,
@@ -74,7 +74,7 @@ impl Wakeups {
             for watcher in std::mem::take(&mut self.due) {
                 match watcher {
                     // One executor's panic must not cost the others their wake-ups.
-                    Watcher::Task(waker) => _ = contain(|| waker.wake()),
+                    Watcher::Task(waker) => _ = catch_panic(|| waker.wake()),
                     Watcher::Dependent(dependent) => dependent.wake(self),
                     Watcher::Parked(parked) => parked.wake(self),
                 }

@@ -7,7 +7,7 @@
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use crate::sync::Mutex;
+use crate::util::sync::Mutex;
 
 pub(crate) struct Clock {
     epoch: Instant,

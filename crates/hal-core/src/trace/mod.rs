@@ -18,7 +18,7 @@ pub(crate) use self::clock::Clock;
 pub use self::issuing::{issuing, replaying};
 pub(crate) use self::zones::Zones;
 use crate::backend::Extent;
-use crate::unreturned::contain;
+use crate::util::panics::catch_panic;
 use crate::{Device, MemoryKind, Result, SourceLocation, ensure};
 
 /// Receives trace events.
@@ -228,5 +228,5 @@ fn with_sink<T>(function: impl FnOnce(&dyn Sink, Level) -> T) -> Option<T> {
     }
     let installed = INSTALLED.read().unwrap_or_else(PoisonError::into_inner);
     // Events come from the middle of our bookkeeping, which a panic must not cut short.
-    installed.as_ref().and_then(|(sink, level)| contain(|| function(&**sink, *level)))
+    installed.as_ref().and_then(|(sink, level)| catch_panic(|| function(&**sink, *level)))
 }

@@ -200,9 +200,9 @@ fn weights_that_are_reloaded_are_seen_all_old_or_all_new(cx: &Cx) -> Outcome {
     let serve =
         || step.on(&cx.queue(0)).send().and_then(|_| cx.queue(0).download::<u8>(&seen).send());
     let load = |version: u8, broken| {
-        let read = move |index, _, bytes: &mut [u8]| match broken == Some(index) {
-            true => Err(injected()),
-            false => Ok(bytes.fill(version)),
+        let read = move |index, _, bytes: &mut [u8]| {
+            bytes.fill(version);
+            if broken == Some(index) { Err(injected()) } else { Ok(()) }
         };
         cx.queue(1).upload_with(&weights, read).send()
     };

@@ -113,7 +113,8 @@ fn the_queue_and_the_command_buffer_go_on_after_a_failure(cx: &Cx) -> Outcome {
 fn spoil(cx: &Cx, target: &Buffer) -> Result<()> {
     let gate = Semaphore::new();
     cx.queue(0).fill(target, 0u8).after(&gate.at(1)).send()?;
-    Ok(gate.fail(injected()))
+    gate.fail(injected());
+    Ok(())
 }
 
 fn bytes_hold_the_error_of_their_writer_until_they_are_overwritten(cx: &Cx) -> Outcome {

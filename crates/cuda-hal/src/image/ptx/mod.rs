@@ -77,14 +77,14 @@ pub(super) fn for_driver(bytes: &[u8]) -> Vec<u8> {
 
 /// Reads what follows `.global` or `.const`, which may declare several variables.
 fn global<'a>(is_writable: bool, tokens: &mut Tokens<'a>, pointers: &mut Pointers<'a>) {
-    let (mut names, mut depth) = (Vec::new(), 0usize);
+    let (mut names, mut depth) = (Vec::<&[u8]>::new(), 0usize);
     for token in tokens {
         match token {
             b"{" | b"(" => depth += 1,
             b"}" | b")" => depth = depth.saturating_sub(1),
             b"," | b";" if depth == 0 => {
                 if let Some((name, initializer)) = names.split_first() {
-                    pointers.add_global(*name, is_writable, initializer);
+                    pointers.add_global(name, is_writable, initializer);
                 }
                 names.clear();
                 if token == b";" {

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 
 use crate::memory::{Allocation, Touch};
 use crate::schedule::{Admission, QueueId, Stage};
-use crate::sync::Mutex;
+use crate::util::sync::Mutex;
 use crate::{Result, Timepoint};
 
 /// What a command buffer keeps. Its lock comes after those of the allocations.

@@ -4,12 +4,12 @@ use crate::backend::{Extent, Memory};
 use crate::{Device, MemoryKind, Result, trace};
 
 /// Keeps some bytes in a device's statistics, and against its limit.
-pub(crate) struct Charge {
+pub(crate) struct CountedBytes {
     device: Device,
     extent: Extent,
 }
 
-impl Charge {
+impl CountedBytes {
     /// Gets `len` bytes from `allocate`, with idle memory released if it runs out.
     pub(crate) fn new<M: Memory + ?Sized>(
         device: &Device,
@@ -24,7 +24,7 @@ impl Charge {
     }
 }
 
-impl Drop for Charge {
+impl Drop for CountedBytes {
     fn drop(&mut self) {
         let Self { device, extent } = self;
         trace::memory(device, MemoryKind::Device, || *extent, trace::Change::Freed);

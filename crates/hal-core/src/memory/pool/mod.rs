@@ -17,25 +17,26 @@
 //! 5. for an alloca, another try once a dealloca of its queue has run;
 //! 6. a new block.
 //!
-//! Idle blocks also go when memory [runs out](room), and [with age](sweeper). Pinned and managed ones
+//! Idle blocks also go when memory [runs out](out_of_memory), and [with age](sweeper). Pinned and managed ones
 //! skip step 4, and are left to the sweeper.
 
 mod charge;
-mod room;
-mod shelf;
+mod free_list;
+mod out_of_memory;
 mod sweeper;
 
 use std::sync::Arc;
 
-pub(super) use self::charge::Charge;
-pub use self::room::retry_after_trim;
-use self::shelf::{Key, Shelf};
+pub(crate) use self::charge::CountedBytes;
+use self::free_list::{FreeList, Key};
+pub use self::out_of_memory::retry_after_trim;
 use super::{MemoryKind, MemoryStats};
 use crate::backend::{self, Extent, Memory};
-use crate::device::Options;
-use crate::sync::{Mutex, MutexGuard};
-use crate::workers::Workers;
-use crate::{Device, Error, ErrorKind, Result, Timepoint, ensure, error, slow, trace};
+
+use crate::util::deferred;
+use crate::util::sync::{Mutex, MutexGuard};
+use crate::util::workers::Workers;
+use crate::{Device, Error, ErrorKind, Result, Timepoint, ensure, error, trace};
 
 /// The bound is never lower, and this much may stay idle for ever.
 const ALWAYS_KEPT: usize = 16 << 20;
@@ -43,6 +44,13 @@ const ALWAYS_KEPT: usize = 16 << 20;
 const KEPT_IF_SLOW: usize = 256 << 20;
 /// From this size on, a block that replaces a slightly smaller one gets room to grow.
 const LARGE: usize = 1 << 20;
+
+/// The device options `pools` and `memory_limit`.
+#[derive(Clone, Copy)]
+pub(crate) struct PoolOptions {
+    pub(crate) pools: bool,
+    pub(crate) memory_limit: usize,
+}
 
 pub(crate) struct Pool {
     kind: MemoryKind,
@@ -59,8 +67,8 @@ pub(crate) struct Pool {
 
 #[derive(Default)]
 struct State {
-    shelf: Shelf,
-    /// All but `pooled`, which the shelf knows.
+    free_list: FreeList,
+    /// All but `pooled`, which the free_list knows.
     stats: MemoryStats,
     /// The bytes that were asked for, of those that are used, and the most that has been.
     wanted: usize,
@@ -91,7 +99,7 @@ pub(crate) enum Shortage {
 }
 
 /// Names a pending block.
-pub(crate) struct Ticket {
+pub(crate) struct PendingBlock {
     key: Key,
     dealloca: Timepoint,
 }
@@ -99,13 +107,13 @@ pub(crate) struct Ticket {
 /// Releases a pending block as it is dropped. Until then an alloca can wait for its memory.
 struct Release {
     pool: Arc<Pool>,
-    ticket: Ticket,
+    pending: PendingBlock,
 }
 
 impl Pool {
     pub(crate) fn new(
         kind: MemoryKind,
-        options: &Options,
+        options: PoolOptions,
         backend: &Arc<dyn backend::Device>,
         workers: &Arc<Workers>,
     ) -> Arc<Self> {
@@ -120,13 +128,13 @@ impl Pool {
             backend: backend.clone(),
             workers: workers.clone(),
         });
-        room::register(&pool);
+        out_of_memory::register(&pool);
         pool
     }
 
     pub(crate) fn stats(&self) -> MemoryStats {
         let state = self.state.lock();
-        MemoryStats { pooled: state.shelf.bytes, ..state.stats }
+        MemoryStats { pooled: state.free_list.bytes, ..state.stats }
     }
 
     /// A block of at least `len > 0` bytes that is usable at once.
@@ -157,10 +165,10 @@ impl Pool {
         let mut state = self.state.lock();
         state.count_out(block.len, block.wanted);
         if self.keeps_blocks {
-            self.shelve(state, block);
+            self.make_idle(state, block);
         } else {
             drop(state);
-            slow::drop_slowly(block);
+            deferred::drop_or_defer(block);
         }
     }
 
@@ -171,34 +179,34 @@ impl Pool {
         block: Block,
         queue: usize,
         dealloca: &Timepoint,
-    ) -> Ticket {
+    ) -> PendingBlock {
         trace::memory(device, self.kind, || block.extent(), trace::Change::Freed);
         let mut state = self.state.lock();
         state.count_out(block.len, block.wanted);
-        let key = state.shelf.put_pending(block, queue, dealloca.clone());
-        Ticket { key, dealloca: dealloca.clone() }
+        let key = state.free_list.put_pending(block, queue, dealloca.clone());
+        PendingBlock { key, dealloca: dealloca.clone() }
     }
 
     /// Makes a block idle, now that its dealloca has run.
-    pub(crate) fn dealloca_finished(self: &Arc<Self>, ticket: Ticket) {
+    pub(crate) fn dealloca_finished(self: &Arc<Self>, pending: PendingBlock) {
         if !self.keeps_blocks {
-            return slow::drop_slowly(Release { pool: self.clone(), ticket });
+            return deferred::drop_or_defer(Release { pool: self.clone(), pending });
         }
         let mut state = self.state.lock();
-        if let Some(block) = state.shelf.take_pending(ticket.key, &ticket.dealloca) {
-            self.shelve(state, block);
+        if let Some(block) = state.free_list.take_pending(pending.key, &pending.dealloca) {
+            self.make_idle(state, block);
         }
     }
 
-    fn shelve(self: &Arc<Self>, mut state: MutexGuard<'_, State>, block: Block) {
-        state.shelf.put_idle(block);
-        if state.shelf.bytes > ALWAYS_KEPT && (!self.is_slow || self.is_overfull(&state)) {
+    fn make_idle(self: &Arc<Self>, mut state: MutexGuard<'_, State>, block: Block) {
+        state.free_list.put_idle(block);
+        if state.free_list.bytes > ALWAYS_KEPT && (!self.is_slow || self.is_overfull(&state)) {
             self.start_sweeper(state);
         }
     }
 
     fn is_overfull(&self, state: &State) -> bool {
-        state.is_past_bound() && (!self.is_slow || state.shelf.bytes > KEPT_IF_SLOW)
+        state.is_past_bound() && (!self.is_slow || state.free_list.bytes > KEPT_IF_SLOW)
     }
 
     /// Releases every idle block.
@@ -211,8 +219,9 @@ impl Pool {
         let _releasing = self.releasing.lock();
         let mut state = self.state.lock();
         let mut released = Vec::new();
-        while let Some((key, _)) = state.shelf.oldest().filter(|(_, age)| should(&state, *age)) {
-            released.push(state.shelf.take(key));
+        while let Some((key, _)) = state.free_list.oldest().filter(|(_, age)| should(&state, *age))
+        {
+            released.push(state.free_list.take(key));
             state.needs_trim = true;
         }
         drop(state);
@@ -235,7 +244,7 @@ impl Pool {
                 self.release_while(|state, _| is_past_bound(state));
             }
             let state = self.state.lock();
-            let own = queue.and_then(|queue| state.shelf.pending(Some(queue)));
+            let own = queue.and_then(|queue| state.free_list.pending(Some(queue)));
             if let Some(dealloca) = own.filter(|_| is_past_bound(&state)) {
                 return Err(Shortage::Until(dealloca));
             }
@@ -245,7 +254,7 @@ impl Pool {
         let mut pending = None;
         let mut tries = 0;
         let made = self.obtain(wanted, || {
-            pending = pending.take().or_else(|| self.state.lock().shelf.pending(None));
+            pending = pending.take().or_else(|| self.state.lock().free_list.pending(None));
             len = if tries == 0 { len } else { wanted };
             tries += 1;
             self.order(len, wanted, || self.backend.allocate(self.kind, len))
@@ -312,17 +321,17 @@ impl Pool {
 impl State {
     /// Steps 1 and 3.
     fn reuse(&mut self, wanted: usize, queue: Option<usize>) -> Option<Block> {
-        let within = |slack| self.shelf.find(wanted..=wanted.saturating_add(slack), queue);
+        let within = |slack| self.free_list.find(wanted..=wanted.saturating_add(slack), queue);
         let is_full = || self.is_past_bound_with(self.len_for(wanted, queue), wanted);
         let key = within(wanted / 8).or_else(|| is_full().then(|| within(wanted))?)?;
-        let block = Block { wanted, is_new: false, ..self.shelf.take(key) };
+        let block = Block { wanted, is_new: false, ..self.free_list.take(key) };
         self.count_in(block.len, wanted);
         Some(block)
     }
 
     /// The size of a new block. Sizes that rise step by step would otherwise miss every time.
     fn len_for(&self, wanted: usize, queue: Option<usize>) -> usize {
-        let is_rising = || self.shelf.find(wanted - wanted / 8..=wanted, queue).is_some();
+        let is_rising = || self.free_list.find(wanted - wanted / 8..=wanted, queue).is_some();
         match wanted >= LARGE && is_rising() {
             true => wanted.saturating_add(wanted / 8) & !255,
             false => wanted,
@@ -330,7 +339,7 @@ impl State {
     }
 
     fn held(&self) -> usize {
-        self.stats.used + self.shelf.bytes + self.ordered
+        self.stats.used + self.free_list.bytes + self.ordered
     }
 
     fn fits(&self, len: usize, limit: usize) -> bool {
@@ -365,8 +374,8 @@ impl State {
 impl Drop for Release {
     fn drop(&mut self) {
         let _releasing = self.pool.releasing.lock();
-        let Ticket { key, dealloca } = &self.ticket;
-        let block = self.pool.state.lock().shelf.take_pending(*key, dealloca);
+        let PendingBlock { key, dealloca } = &self.pending;
+        let block = self.pool.state.lock().free_list.take_pending(*key, dealloca);
         drop(block);
     }
 }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{ALWAYS_KEPT, Pool, State};
-use crate::sync::MutexGuard;
-use crate::unreturned::report_drop_error;
+use crate::util::drop_errors::report_drop_error;
+use crate::util::sync::MutexGuard;
 
 const TICK: Duration = Duration::from_millis(50);
 /// Blocks that are idle for this many ticks may hold a quarter as much as the device has free.
@@ -31,8 +31,8 @@ impl Pool {
     /// Releases what is due, and says whether more may become so.
     fn sweep(&self) -> bool {
         let mut state = self.state.lock();
-        state.shelf.ticks = state.shelf.ticks.wrapping_add(1);
-        let has_stale = state.shelf.oldest().is_some_and(|(_, age)| age >= STALE);
+        state.free_list.ticks = state.free_list.ticks.wrapping_add(1);
+        let has_stale = state.free_list.oldest().is_some_and(|(_, age)| age >= STALE);
         drop(state);
 
         let ages = !self.is_slow && has_stale;
@@ -41,14 +41,14 @@ impl Pool {
             .flatten()
             .unwrap_or(u64::MAX);
         self.release_while(|state, age| {
-            let pooled = state.shelf.bytes;
+            let pooled = state.free_list.bytes;
             let is_due = age >= FORGOTTEN || age >= STALE && pooled as u64 > free / 4;
             self.is_overfull(state) || ages && is_due && pooled > ALWAYS_KEPT
         });
         self.trim_backend();
 
         let mut state = self.state.lock();
-        let has_excess = state.shelf.oldest().is_some() && state.shelf.bytes > ALWAYS_KEPT;
+        let has_excess = state.free_list.oldest().is_some() && state.free_list.bytes > ALWAYS_KEPT;
         state.has_sweeper = has_excess && !self.is_slow;
         state.has_sweeper
     }

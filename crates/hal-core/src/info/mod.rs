@@ -1,0 +1,19 @@
+//! Plain values that describe devices, kernels, memory and queues.
+
+mod device;
+mod dlpack;
+mod element;
+mod kernel;
+mod memory;
+mod queue;
+mod uri;
+
+pub use device::{DeviceInfo, Features, Limits};
+pub use dlpack::DlpackPlace;
+pub use element::{ElementType, Reduction};
+pub use kernel::{KernelInfo, Occupancy, Param, ParamUse, ScalarKind, SourceLocation};
+#[cfg(unix)]
+pub use memory::Permission;
+pub use memory::{MemoryKind, MemoryStats};
+pub use queue::{Priority, QueueOptions};
+pub use uri::Uri;
