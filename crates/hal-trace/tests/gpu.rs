@@ -43,7 +43,7 @@ struct Spin {
 fn replays<const N: usize>(rig: &Rig) -> Result<Vec<[Spin; N]>> {
     let kernel = rig.device.load(PTX)?.kernel("timed_spin")?.with_workgroup_size(1)?;
     let times = (0..N)
-        .map(|_| rig.device.allocate_in(MemoryKind::Pinned, 16))
+        .map(|_| rig.device.allocate_uninit_in(MemoryKind::Pinned, 16))
         .collect::<Result<Vec<_>>>()?;
     let mut own = Vec::new();
     let log = log(Level::Commands, || {

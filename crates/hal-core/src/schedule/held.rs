@@ -10,7 +10,7 @@ use super::issue::{Attempt, Issuer};
 use super::timeline::WatchId;
 use super::wakeups::{BUDGET, Dependent, Wakeups, Watcher};
 use super::{Job, Scheduler, Timepoint};
-use crate::trace::{self, Activity};
+use crate::trace;
 use crate::util::sync::{Mutex, MutexGuard};
 
 /// What looking at a job costs, beside its commands.
@@ -26,12 +26,17 @@ pub(super) struct Held {
 }
 
 impl Held {
-    pub(super) fn new(scheduler: &Arc<Scheduler>, job: Box<Job>) -> Arc<Self> {
+    /// `span` is the trace's zone for the time that the job has been kept on the host.
+    pub(super) fn new(
+        scheduler: &Arc<Scheduler>,
+        job: Box<Job>,
+        span: Option<trace::Span>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             scheduler: scheduler.clone(),
             id: WatchId::new(),
             job: Mutex::new(Some(job)),
-            span: Mutex::new(trace::span(Activity::Held)),
+            span: Mutex::new(span),
         })
     }
 

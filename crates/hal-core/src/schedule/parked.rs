@@ -25,7 +25,7 @@ pub(super) struct Parked {
     /// Ids rise with time, so this is also its place among the parked jobs.
     id: WatchId,
     job: Mutex<Option<Box<Job>>>,
-    _span: Option<trace::Span>,
+    span: Mutex<Option<trace::Span>>,
 }
 
 /// The parked jobs of one device that have been woken.
@@ -88,7 +88,7 @@ impl Parked {
             scheduler: scheduler.clone(),
             id: WatchId::new(),
             job: Mutex::new(Some(job)),
-            _span: trace::span(Activity::Held),
+            span: Mutex::new(trace::span(Activity::Held)),
         })));
     }
 
@@ -116,7 +116,8 @@ impl Parked {
             drop(slot);
             lost.unwatch(self.id);
             self.scheduler.unpark(&mut job, wakeups);
-            wakeups.push(Watcher::Dependent(Held::new(&self.scheduler, job)));
+            let span = self.span.lock().take();
+            wakeups.push(Watcher::Dependent(Held::new(&self.scheduler, job, span)));
         }
     }
 }

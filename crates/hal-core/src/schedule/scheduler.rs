@@ -14,6 +14,7 @@ use super::work_list::WorkList;
 use super::{DeviceState, Job, Place, QueueId, Timepoint, Wait};
 use crate::Result;
 use crate::backend::Stream;
+use crate::trace::{self, Activity};
 use crate::util::sync::{Condvar, Mutex};
 use crate::util::workers::Workers;
 
@@ -98,7 +99,9 @@ impl Scheduler {
         match attempt {
             Attempt::InFlight { serial } => self.keep_up(serial, &mut wakeups),
             Attempt::Waiting(job) if is_parked => Parked::park(self, job, &mut wakeups),
-            Attempt::Waiting(job) => Held::new(self, job).start(&mut wakeups),
+            Attempt::Waiting(job) => {
+                Held::new(self, job, trace::span(Activity::Held)).start(&mut wakeups)
+            }
             Attempt::Over(job) => self.end(job, Ok(()), &mut wakeups),
             Attempt::OnHost => {}
         }

@@ -59,7 +59,7 @@ pub(crate) fn log(level: Level, program: impl FnOnce() -> Result<()>) -> Result<
 }
 
 fn grouped(rig: &Rig) -> Result<CommandBuffer> {
-    let (a, b) = (rig.device.allocate(256)?, rig.device.allocate(256)?);
+    let (a, b) = (rig.device.allocate_uninit(256)?, rig.device.allocate(256)?);
     let mut rec = rig.device.record_reusable();
     rec.push_group("outer")?;
     rec.fill(&a, 1u8)?;
@@ -76,7 +76,7 @@ fn outline(zones: &[Zone]) -> Vec<(&str, ZoneKind, Option<usize>)> {
 }
 
 pub(super) fn groups_begin_and_end_as_they_are_issued(rig: &Rig) -> Result<()> {
-    let buffer = rig.device.allocate(4)?;
+    let buffer = rig.device.allocate_uninit(4)?;
     let log = log(Level::Host, || {
         let mut rec = rig.device.record_reusable();
         rec.push_group("step")?;
@@ -171,7 +171,7 @@ pub(super) fn the_coarse_level_has_only_command_buffers_and_groups(rig: &Rig) ->
 
 pub(super) fn zones_span_an_indirect_dispatch(rig: &Rig) -> Result<()> {
     let log = log(Level::Commands, || {
-        let (counts, mut rec) = (rig.device.allocate(12)?, rig.device.record_reusable());
+        let (counts, mut rec) = (rig.device.allocate_uninit(12)?, rig.device.record_reusable());
         rec.fill(&counts, 1u32)?;
         // SAFETY: the kernel touches no memory.
         unsafe { rec.dispatch_indirect(&rig.spin, &counts, args![1_000_000u64]) }?;

@@ -76,7 +76,7 @@ pub(super) fn odd_characters_stay_text(rig: &Rig) -> Result<()> {
 
 pub(super) fn two_hundred_thousand_zones_lose_nothing(rig: &Rig) -> Result<()> {
     let written = Written::by(|| {
-        let (buffer, queue) = (rig.device.allocate(4)?, rig.device.queue(0));
+        let (buffer, queue) = (rig.device.allocate_uninit(4)?, rig.device.queue(0));
         let mut rec = rig.device.record_reusable();
         (0..1000u32).try_for_each(|value| rec.fill(&buffer, value))?;
         let commands = rec.finish()?;
@@ -93,7 +93,7 @@ pub(super) fn the_profile_agrees_with_the_file(rig: &Rig) -> Result<()> {
     let written = Written::by(|| {
         let mut rec = rig.device.record();
         rec.push_group("not a row")?;
-        rec.fill(&rig.device.allocate(64)?, 0u8)?;
+        rec.fill(&rig.device.allocate_uninit(64)?, 0u8)?;
         [1, 5, 2].into_iter().try_for_each(|ms| rig.spin(&mut rec, Duration::from_millis(ms)))?;
         rec.pop_group()?;
         rig.run(&rec.finish()?)
@@ -125,10 +125,10 @@ pub(super) fn overlapping_zones_get_lanes_of_their_own(rig: &Rig) -> Result<()> 
 }
 
 pub(super) fn counters_follow_the_pool(rig: &Rig) -> Result<()> {
-    let earlier = rig.device.allocate(1 << 20)?;
+    let earlier = rig.device.allocate_uninit(1 << 20)?;
     let written = Written::by(|| {
-        let (a, b) = (rig.device.allocate(4 << 20)?, rig.device.allocate(2 << 20)?);
-        let pinned = rig.device.allocate_in(MemoryKind::Pinned, 1 << 20)?;
+        let (a, b) = (rig.device.allocate_uninit(4 << 20)?, rig.device.allocate(2 << 20)?);
+        let pinned = rig.device.allocate_uninit_in(MemoryKind::Pinned, 1 << 20)?;
         drop((earlier, a, b, pinned));
         Ok(())
     })?;

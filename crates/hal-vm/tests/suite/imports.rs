@@ -45,7 +45,7 @@ fn a_failed_fence_stops_what_waits_for_it(device: &Device) -> Result<()> {
     };
     assert_eq!(update(0, [1, 2, 3, 4])?, [1, 2, 3, 4, 9]);
     assert_fails(update(5, [0; 4]), NotFound, "the module failed a fence");
-    assert_eq!(target.to_bytes()?, [1, 2, 3, 4, 9]);
+    assert_fails(target.to_bytes(), NotFound, "the module failed a fence");
     assert_eq!(update(0, [5, 6, 7, 8])?, [5, 6, 7, 8, 9]);
     Ok(())
 }
