@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::{fmt, slice};
 
-use hal_core::backend::{self, Extent};
+use hal_core::backend::{self, Native};
 use hal_core::{
-    Device, ErrorKind, Executable, Kernel, KernelInfo, Pod, Result, ScalarKind, ensure, error,
+    Device, ErrorKind, Executable, Kernel, KernelInfo, Pod, Result, ScalarKind, Variable, ensure,
+    error,
 };
 
 use crate::device::CpuDevice;
@@ -124,6 +125,8 @@ pub struct Workgroup<'a> {
     arguments: &'a [Argument<'a>],
     /// A raw pointer, which also keeps the workgroup on its thread, as its cells need.
     shared: *mut [u8],
+    /// For a native operation, that and the submission's table.
+    native: Option<(&'a Native<'a>, &'a [u64])>,
 }
 
 impl Workgroup<'_> {
@@ -207,6 +210,17 @@ impl Workgroup<'_> {
         unsafe { cells(self.shared.cast(), self.shared.len()) }
     }
 
+    /// The value of a native operation's `variable` in this submission.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` in a kernel, or unless its [`read`](Variable::read) was listed among the operands.
+    pub fn get<T: Pod>(&self, variable: Variable<T>) -> Result<T> {
+        let in_kernel = || error!(InvalidArgument, "a kernel gets a variable as an argument");
+        let (native, table) = self.native.ok_or_else(in_kernel)?;
+        backend::variable_value(native, table, variable)
+    }
+
     fn argument(&self, index: usize) -> Result<Argument<'_>> {
         let count = self.arguments.len();
         let missing = || error!(OutOfRange, "there is no argument {index} among {count}");
@@ -242,14 +256,26 @@ impl<F: Fn(&Workgroup<'_>) -> Result<()> + Send + Sync> Code for Closure<F> {
         let Launch { grid, workgroup_size: size, shared_memory, ref arguments, .. } = *launch;
         launch.for_each(|place| {
             let shared = std::ptr::slice_from_raw_parts_mut(place.shared, shared_memory as usize);
-            self.call(&Workgroup { id: place.id, grid, size, arguments, shared })
+            self.call(&Workgroup { id: place.id, grid, size, arguments, shared, native: None })
         })
     }
 }
 
 impl<F: Fn(&Workgroup<'_>) -> Result<()> + Send + Sync> Run for Closure<F> {
-    unsafe fn run(&self, operands: &[Extent]) -> Result<()> {
-        let arguments = &operands.iter().copied().map(Argument::Buffer).collect::<Vec<_>>();
-        self.call(&Workgroup { id: [0; 3], grid: [1; 3], size: [1; 3], arguments, shared: &mut [] })
+    unsafe fn run(&self, native: &Native<'_>, table: &[u64]) -> Result<()> {
+        let arguments = &native
+            .operands
+            .iter()
+            .map(|it| Argument::Buffer(it.resolve(table)))
+            .collect::<Vec<_>>();
+        let native = Some((native, table));
+        self.call(&Workgroup {
+            id: [0; 3],
+            grid: [1; 3],
+            size: [1; 3],
+            arguments,
+            shared: &mut [],
+            native,
+        })
     }
 }

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use hal_core::backend::{Command, CommandList, Dispatch, Extent, Native};
+use hal_core::backend::{Command, CommandList, Dispatch, Native};
 use hal_core::{Result, error};
 
 use crate::launch::{Entry, Launch};
@@ -94,10 +94,9 @@ impl Engine {
 
     /// The contract is that of [`run`](Self::run).
     unsafe fn native(&self, native: &Native<'_>, table: &[u64]) -> Result<()> {
-        let operands: Vec<_> = native.operands.iter().map(|it| it.resolve(table)).collect();
         let operation = NativeOp::of(native)?;
         // SAFETY: the operands are valid.
-        catch(|| unsafe { operation.0.run(&operands) })
+        catch(|| unsafe { operation.0.run(native, table) })
     }
 }
 
@@ -115,8 +114,8 @@ impl std::fmt::Debug for NativeOp {
 pub(crate) trait Run: Send + Sync {
     /// # Safety
     ///
-    /// The operands are those recorded with it, and the submission has claimed them.
-    unsafe fn run(&self, operands: &[Extent]) -> Result<()>;
+    /// `native` is its command, whose operands the submission with `table` has claimed.
+    unsafe fn run(&self, native: &Native<'_>, table: &[u64]) -> Result<()>;
 }
 
 impl NativeOp {

@@ -51,6 +51,8 @@
 
 pub mod image;
 pub mod interop;
+#[cfg(feature = "triton")]
+pub mod triton;
 
 // Each folder imports only from those before it in docs/architecture.md.
 mod device;

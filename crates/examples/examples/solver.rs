@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, bail};
-use hal_core::{Device, Kernel, Registry, args};
+use hal_core::{Device, InOut, Kernel, Registry, args};
 
 /// Cells along each side, the fixed edges included.
 const N: usize = 32;
@@ -28,27 +28,30 @@ fn main() -> Result<()> {
 
     let is_edge = |i: usize| [i % N, i / N].iter().any(|&at| at == 0 || at == N - 1);
     let start = Vec::from_iter((0..N * N).map(|i| if is_edge(i) { exact(i) } else { 0.0 }));
-    let plates = [device.upload(&start)?, device.upload(&start)?];
-    let progress = device.upload(&[INNER, 1, 1, 0, 0])?;
-    let change = progress.slice(4 * CHANGE..)?;
+    let plates = [device.array(&start)?, device.array(&start)?];
+    let progress = device.array(&[INNER, 1, 1, 0, 0])?;
+    let change = progress.slice(CHANGE..)?;
+    // SAFETY: its one thread touches one `Progress`.
+    let judge =
+        unsafe { judge.declare::<(InOut<u32>, f32)>(|(it, _)| it.require([5]).map(|()| [1; 3])) }?;
 
     let mut rec = device.record_reusable();
     for step in 0..100 {
         let (from, to) = (&plates[step % 2], &plates[1 - step % 2]);
         // SAFETY: the grid is the plate's inner rows or nothing, and the arguments are as declared.
         unsafe {
-            rec.dispatch_indirect(&sweep, &progress, args![from.read(), to, change, N as u32])?;
-            rec.dispatch(&judge, 1, args![progress, TOLERANCE])?;
-        }
+            rec.dispatch_indirect(&sweep, &progress, args![from.read(), to, change, N as u32])
+        }?;
+        rec.launch(&judge, (&progress, TOLERANCE))?;
     }
     let hundred_steps = rec.finish()?;
 
     for _ in 0..100 {
         device.queue(0).submit(&hundred_steps).send()?.wait()?;
-        let progress = progress.download::<u32>()?;
+        let progress = progress.download()?;
         if progress[ROWS] == 0 {
             let steps = progress[STEPS] as usize;
-            let plate = plates[steps % 2].download::<f32>()?;
+            let plate = plates[steps % 2].download()?;
             let error = (0..N * N).map(|i| (plate[i] - exact(i)).abs()).fold(0.0, f32::max);
             assert!(plate.iter().all(|heat| heat.is_finite()) && error < 1e-3, "off by {error}");
             println!("converged in {steps} steps on {}, within {error:.1e}", device.info().name);

@@ -4,7 +4,7 @@
 //! PyTorch, the pointer travels in a capsule named `dltensor_versioned`: `torch.from_dlpack` takes
 //! one, and `tensor.__dlpack__(max_version=(1, 0))` makes one.
 
-use hal_core::dlpack::{DataType, Tensor};
+use hal_core::dlpack::Tensor;
 use hal_core::{MemoryKind, Registry};
 
 fn main() -> anyhow::Result<()> {
@@ -13,22 +13,24 @@ fn main() -> anyhow::Result<()> {
     let (ours, theirs) = (registry.open(&uri)?, registry.open(&uri)?);
 
     // An export keeps the memory alive, even when our own handles are gone.
-    let buffer = ours.upload(&[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0])?;
-    let address = buffer.address()?;
-    let managed = Tensor::new(buffer, DataType::float(32), &[2, 3])?.export()?;
+    let array = ours.array(&[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0])?;
+    let address = array.buffer().address()?;
+    let managed = Tensor::from_array(&array, &[2, 3])?.export()?;
+    drop(array);
 
     // SAFETY: the tensor is fresh, and we touch its bytes no more.
     let tensor = unsafe { Tensor::import(&theirs, managed) }?;
     assert_eq!((tensor.shape(), tensor.buffer().address()?), (&[2, 3][..], address));
 
     // DLPack carries no ordering, so they finish with the second row before they hand it back.
-    theirs.queue(0).fill(&tensor.buffer().slice(12..)?, 9.0f32).send()?.wait()?;
+    theirs.queue(0).fill(&tensor.array::<f32>()?.slice(3..)?, 9.0).send()?.wait()?;
     let managed = tensor.export()?;
     drop(tensor);
 
     // SAFETY: as above.
     let tensor = unsafe { Tensor::import(&ours, managed) }?;
-    assert_eq!(tensor.buffer().download::<f32>()?, [1.0, 2.0, 3.0, 9.0, 9.0, 9.0]);
+    assert!(tensor.array::<u32>().is_err());
+    assert_eq!(tensor.array::<f32>()?.download()?, [1.0, 2.0, 3.0, 9.0, 9.0, 9.0]);
 
     // Dropping the last import runs both deleters, and the block goes back to our pool.
     drop(tensor);

@@ -1,7 +1,7 @@
 //! A kernel compiled at run time by cudarc's NVRTC, with a constant that only the host knows.
 
 use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts};
-use hal_core::args;
+use hal_core::InOut;
 
 const SOURCE: &str = r#"
 __constant__ float offset;
@@ -19,10 +19,11 @@ fn main() -> anyhow::Result<()> {
 
     executable.global("offset")?.upload(&[0.5f32])?;
     let scale = executable.kernel("scale")?.with_workgroup_size(4)?;
-    let x = device.upload(&[1.0f32, 2.0, 3.0, 4.0])?;
     // SAFETY: each of the four threads updates one float of `x`.
-    unsafe { device.queue(0).dispatch(&scale, 1, args![x]) }.send()?.wait()?;
-    assert_eq!(x.download::<f32>()?, [3.5, 6.5, 9.5, 12.5]);
+    let scale = unsafe { scale.declare::<(InOut<f32>,)>(|(x,)| x.require([4]).map(|()| [1; 3])) }?;
+    let x = device.array(&[1.0, 2.0, 3.0, 4.0])?;
+    device.queue(0).launch(&scale, (&x,)).send()?;
+    assert_eq!(x.download()?, [3.5, 6.5, 9.5, 12.5]);
     println!("compiled a kernel for sm_{major}{minor}, and ran it");
     Ok(())
 }

@@ -27,7 +27,14 @@ fn no_sample_is_left_out() -> std::io::Result<()> {
 fn the_guides_excerpts_are_the_examples_code() {
     let squeeze = |text: &str| text.split_whitespace().collect::<String>();
     let engine = include_str!("../examples/generate/engine.rs");
-    let code = squeeze(&[engine, include_str!("../examples/generate/main.rs")].concat());
+    let code = squeeze(
+        &[
+            engine,
+            include_str!("../examples/generate/server.rs"),
+            include_str!("../examples/generate/kernels.rs"),
+        ]
+        .concat(),
+    );
     let page = include_str!("../../../docs/serving.md");
     assert!(page.contains("```rs\n"));
     for rest in page.split("```rs\n").skip(1) {

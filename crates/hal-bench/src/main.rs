@@ -1,6 +1,7 @@
 //! Measures the HAL beside hand-written driver code and its peers, in one run on one GPU.
 //! docs/performance.md explains the rows.
 
+mod batches;
 mod checkpoint;
 mod costs;
 mod generate;
@@ -59,8 +60,11 @@ const IN_PROCESS: Benchmarks<Bench> = &[
     ("tracing", graphs::tracing),
     ("generate", generate::tokens),
     ("variables", serving::variables),
+    ("batch", batches::changing),
+    ("launch", batches::recording),
     ("loop", serving::device_loop),
     ("native", native::new_buffers),
+    ("rotating", native::rotating),
     ("prepare", serving::prepare),
     ("one-shot", submissions::one_shot),
     ("round-trip", submissions::round_trip),

@@ -1,4 +1,4 @@
-//! A cuBLAS call in the middle of a step, over buffers that change on every send.
+//! cuBLAS calls over buffers that change on every send.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -39,11 +39,7 @@ pub(crate) fn new_buffers(bench: &Bench, report: &mut Report) -> Result<()> {
         let mut rec = device.record_reusable();
         let input = rec.slot(BYTES);
         let output = rec.slot(BYTES);
-        let blas = blas.clone();
-        let op = NativeOp::new(move |call| {
-            let addresses = std::array::from_fn(|index| call.operands()[index].address);
-            square(&blas, addresses, call.stream()).map_err(Error::other)
-        });
+        let op = squaring(&blas);
         adder.record(&mut rec, STEP / 2)?;
         // The sum is an operand only to put the call in the chain.
         let operands = [input.read(), output.write(), workspace.write(), adder.sum().write()];
@@ -88,6 +84,52 @@ pub(crate) fn new_buffers(bench: &Bench, report: &mut Report) -> Result<()> {
     report.row(work, ours, "the unchanged replay", unchanged, Target::Within(1.25));
     report.row(work, ours, "raw capture and child update", raw, Target::None);
     adder.check(2 * total(TURNS) * STEP, total(TURNS) * STEP)
+}
+
+/// 30 calls, over a few pairs of buffers that take turns.
+pub(crate) fn rotating(bench: &Bench, report: &mut Report) -> Result<()> {
+    const CALLS: usize = 30;
+    let (device, queue) = (&bench.device, bench.device.queue(0));
+    let stream = CudaContext::new(device.info().ordinal)?.default_stream();
+    let blas = Arc::new(Mutex::new(CudaBlas::new(stream)?));
+    let workspace = device.allocate(WORKSPACE)?;
+    for count in [9, 32] {
+        let pairs = || (0..count).map(|index| Pair::new(bench, index)).collect::<Result<Vec<_>>>();
+        let (ours, raws) = (pairs()?, pairs()?);
+        let mut rec = device.record_reusable();
+        let operands = [rec.slot(BYTES).read(), rec.slot(BYTES).write(), workspace.write()];
+        // SAFETY: `square` reads the first and writes the next two.
+        (0..CALLS).try_for_each(|_| unsafe { rec.native("sgemm", &operands, squaring(&blas)) })?;
+        let commands = rec.finish()?;
+        let graph = |pair: &Pair| {
+            let addresses = [pair.input.address()?, pair.output.address()?, workspace.address()?];
+            Chain::captured(&bench.raw, &|stream| {
+                (0..CALLS).try_for_each(|_| square(&blas, addresses, stream))
+            })?
+            .finish()
+        };
+        let graphs = raws.iter().map(graph).collect::<Result<Vec<_>>>()?;
+        let send =
+            |pair: &Pair| queue.submit(&commands).bind([&pair.input, &pair.output]).send()?.wait();
+        let [our_times, raw_times] = compare(
+            20,
+            [&mut || time(|| Ok(ours.iter().try_for_each(send)?)), &mut || {
+                time(|| graphs.iter().try_for_each(|it| it.replay(1)))
+            }],
+        )?
+        .map(|times| times.per(count));
+        ours.iter().chain(&raws).try_for_each(Pair::check)?;
+        let work = format!("30 cuBLAS calls over {count} rotating buffers");
+        report.row(&work, our_times, "a raw graph for each", raw_times, Target::Within(1.1));
+    }
+    Ok(())
+}
+
+fn squaring(blas: &Arc<Mutex<CudaBlas>>) -> NativeOp {
+    NativeOp::replayed(blas.clone(), |blas, call| {
+        let addresses = std::array::from_fn(|index| call.operands()[index].address);
+        square(blas, addresses, call.stream()).map_err(Error::other)
+    })
 }
 
 /// A matrix with one small integer throughout, and room for its square.

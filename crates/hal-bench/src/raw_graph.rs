@@ -141,6 +141,11 @@ impl<'a> Chain<'a> {
         Ok(())
     }
 
+    /// The graph of what `enqueue` puts on a stream.
+    pub(crate) fn captured(raw: &'a Raw, enqueue: Enqueue<'_>) -> Result<Self> {
+        Ok(Self { raw, graph: capture(raw, enqueue)?, nodes: Vec::new() })
+    }
+
     /// Adds what `enqueue` puts on a stream, as one child graph.
     pub(crate) fn push_captured(&mut self, enqueue: Enqueue<'_>) -> Result<()> {
         let (after, count) = self.last();
@@ -179,18 +184,23 @@ fn with_capture<T>(
     enqueue: Enqueue<'_>,
     consume: impl FnOnce(CUgraph) -> hal_core::Result<T>,
 ) -> Result<T> {
-    let context = raw.context();
+    let graph = capture(raw, enqueue)?;
+    let result = consume(graph)?;
+    // SAFETY: the graph is ours to destroy.
+    unsafe { cu!(raw.context(), cuGraphDestroy(graph)) }?;
+    Ok(result)
+}
+
+fn capture(raw: &Raw, enqueue: Enqueue<'_>) -> Result<CUgraph> {
     let mut graph = ptr::null_mut();
     let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: the stream is live, and the graph is ours to destroy.
+    // SAFETY: the stream is live.
     unsafe {
-        cu!(context, cuStreamBeginCapture(raw.stream(), mode))?;
+        cu!(raw.context(), cuStreamBeginCapture(raw.stream(), mode))?;
         enqueue(raw.stream())?;
-        cu!(context, cuStreamEndCapture(raw.stream(), &raw mut graph))?;
-        let result = consume(graph)?;
-        cu!(context, cuGraphDestroy(graph))?;
-        Ok(result)
+        cu!(raw.context(), cuStreamEndCapture(raw.stream(), &raw mut graph))?;
     }
+    Ok(graph)
 }
 
 /// An instantiated [`Chain`].

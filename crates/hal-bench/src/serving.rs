@@ -16,9 +16,9 @@ const ALL: u32 = WORDS as u32;
 /// A kernel that adds the first so many words of `Bench::step` to a sum, for us and for the driver.
 pub(crate) struct Adder<'a> {
     bench: &'a Bench,
-    kernel: Kernel,
+    pub(crate) kernel: Kernel,
     /// Ours, then the driver's.
-    sums: [Buffer; 2],
+    pub(crate) sums: [Buffer; 2],
     /// It adds all words.
     pub(crate) raw: Launch,
 }

@@ -25,6 +25,7 @@ fn main() -> ExitCode {
         a_module_for_a_later_gpu_falls_back_to_the_cpu,
         launch_passes_scalars_structs_and_buffers,
         launch_takes_the_workgroup_size_from_an_iree_executable,
+        launch_reads_tritons_metadata,
         fault_in_a_kernel_is_an_error,
         two_ranks_reduce_and_gather_under_mpirun,
     ];
@@ -83,6 +84,20 @@ fn launch_takes_the_workgroup_size_from_an_iree_executable(sandbox: &Sandbox) {
         )
         .prints("median of 10 runs");
     assert_eq!(sandbox.read("sum.bin"), floats(&[11., 12., 13., 14., 15., 16.]));
+}
+
+fn launch_reads_tritons_metadata(sandbox: &Sandbox) {
+    sandbox.write("paired.ptx", include_bytes!("../../cuda-hal/tests/fixtures/triton/paired.ptx"));
+    sandbox
+        .write("paired.json", include_bytes!("../../cuda-hal/tests/fixtures/triton/paired.json"));
+    let arguments = "--device=DEVICE --arg=3xf32=1 2 3 --arg=3xf32 --arg=i32=3";
+    for launch in [
+        format!("launch paired.json --grid=1 {arguments}"),
+        format!("launch paired.ptx --grid=1 {arguments}"),
+        format!("launch paired.ptx --grid=2 {arguments} --arg=i64=0 --arg=i64=0"),
+    ] {
+        sandbox.hal(&launch).prints("3xf32=2 4 6");
+    }
 }
 
 fn fault_in_a_kernel_is_an_error(sandbox: &Sandbox) {

@@ -73,16 +73,17 @@ pub use device::{Contents, Device, Driver, Registry};
 #[cfg(unix)]
 pub use info::Permission;
 pub use info::{
-    DeviceInfo, ElementType, Features, KernelInfo, Limits, MemoryKind, MemoryStats, Occupancy,
-    Param, ParamUse, Priority, QueueOptions, Reduction, ScalarKind, SourceLocation,
+    DeviceInfo, ElementInfo, ElementType, Features, KernelInfo, Limits, MemoryKind, MemoryStats,
+    Occupancy, Param, ParamUse, Priority, QueueOptions, Reduction, ScalarKind, SourceLocation,
 };
 pub use ir::Order;
-pub use memory::{Buffer, Mapping, Operand, Slot};
+pub use memory::{Array, ArraySlot, AsBuffer, Buffer, Holds, Mapping, Operand, Slot};
 pub use program::{Dimensions, Executable, Kernel};
 pub use queue::{HostBuffer, Queue, Readback, Submission};
+pub use record::signature::{self, GridOnly, In, InOut, Out};
 pub use record::{
     Arg, AsArg, AsGrid, Channel, Collective, CommandBuffer, Count, RecordNative, Recorder, Struct,
-    Variable, uses,
+    TypedKernel, Variable, uses,
 };
 pub use schedule::{Completion, Semaphore, Timepoint, Wait};
 pub use util::drop_errors::take_drop_errors;

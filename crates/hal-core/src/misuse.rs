@@ -26,7 +26,53 @@
 //! }
 //! ```
 //!
-//! So does loading code that runs on the host.
+//! So does declaring one.
+//! ```compile_fail,E0133
+//! fn misuse(kernel: &hal_core::Kernel) {
+//!     let _ = kernel.declare::<()>(|()| Ok([1; 3]));
+//! }
+//! ```
+//!
+//! A launch takes only arrays of the declared type,
+//! ```compile_fail,E0277
+//! use hal_core::*;
+//! fn misuse(queue: &Queue, kernel: &TypedKernel<(In<f32>, u32)>, ids: &Array<u32>) {
+//!     let _ = queue.launch(kernel, (ids, 4));
+//! }
+//! ```
+//!
+//! no bytes,
+//! ```compile_fail,E0277
+//! use hal_core::*;
+//! fn misuse(queue: &Queue, kernel: &TypedKernel<(In<f32>,)>, bytes: &Buffer) {
+//!     let _ = queue.launch(kernel, (bytes,));
+//! }
+//! ```
+//!
+//! no integer for a float,
+//! ```compile_fail,E0277
+//! use hal_core::*;
+//! fn misuse(rec: &mut Recorder, kernel: &TypedKernel<(f32,)>, count: Variable<u32>) {
+//!     let _ = rec.launch(kernel, (count,));
+//! }
+//! ```
+//!
+//! and one argument for each parameter.
+//! ```compile_fail,E0277
+//! use hal_core::*;
+//! fn misuse(queue: &Queue, kernel: &TypedKernel<(f32, u32)>) {
+//!     let _ = queue.launch(kernel, (1.0,));
+//! }
+//! ```
+//!
+//! An array is filled only with its own type.
+//! ```compile_fail,E0308
+//! fn misuse(queue: &hal_core::Queue, floats: &hal_core::Array<f32>) {
+//!     let _ = queue.fill(floats, 1u32);
+//! }
+//! ```
+//!
+//! Loading code that runs on the host needs `unsafe` too.
 //! ```compile_fail,E0133
 //! fn misuse(device: &hal_core::Device) {
 //!     let _ = device.load_trusted(&[]);

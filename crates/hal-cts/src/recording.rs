@@ -5,8 +5,8 @@ use std::mem::offset_of;
 use std::ops::{Deref, DerefMut, RangeBounds};
 
 use hal_core::{
-    Arg, AsArg, Buffer, CommandBuffer, Device, Kernel, Operand, Order, Queue, Recorder, Result,
-    Slot, Struct, Submission, args,
+    Arg, AsArg, Buffer, CommandBuffer, Device, Holds, Kernel, Operand, Order, Queue, Recorder,
+    Result, Slot, Struct, Submission, args,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -173,6 +173,8 @@ impl<'a> From<&'a Place> for Operand<'a> {
         }
     }
 }
+
+impl<T> Holds<T> for Place {}
 
 impl AsArg for Place {
     fn as_arg(&self) -> Arg<'_> {

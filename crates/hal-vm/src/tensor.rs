@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use hal_core::{Buffer, Device, Result, Timepoint, ensure};
+use hal_core::{Array, Buffer, Device, Result, Timepoint, ensure};
 
 use crate::host::{Memory, Points, View};
 use crate::{Element, ElementType};
@@ -65,6 +65,15 @@ impl Tensor {
         Ok(Self { view: Arc::new(view), ready: Points::new() })
     }
 
+    /// Gives a shape to `array`, with no copy.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the array does not fill `shape`.
+    pub fn from_array<T: Element>(array: &Array<T>, shape: &[usize]) -> Result<Self> {
+        Self::from_buffer(array.buffer().clone(), T::TYPE, shape)
+    }
+
     /// Declares that other work writes its buffer until `point`. Calls and reads wait for that.
     #[must_use]
     pub fn after(mut self, point: &Timepoint) -> Self {
@@ -87,6 +96,16 @@ impl Tensor {
         &self.view.memory.buffer
     }
 
+    /// Its [memory](Self::buffer) as an array. `T` must [match](ElementType::matches) its element type.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if it does not.
+    pub fn array<T: Element>(&self) -> Result<Array<T>> {
+        self.check_element(T::TYPE)?;
+        self.buffer().slice(..self.element_type().byte_len(self.shape())?)?.typed()
+    }
+
     /// The timepoints that are all reached when its contents are computed.
     pub fn ready(&self) -> &[Timepoint] {
         &self.ready
@@ -99,9 +118,13 @@ impl Tensor {
     ///
     /// `InvalidArgument` if it does not; or what the work that computes it failed with.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        let wanted = T::TYPE;
-        ensure!(self.element_type().matches(wanted), InvalidArgument, "{self} is not of {wanted}");
+        self.check_element(T::TYPE)?;
         self.download()
+    }
+
+    fn check_element(&self, wanted: ElementType) -> Result<()> {
+        ensure!(self.element_type().matches(wanted), InvalidArgument, "{self} is not of {wanted}");
+        Ok(())
     }
 
     /// Waits for its contents and copies them to the host, as little-endian elements.

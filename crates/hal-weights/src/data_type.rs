@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use hal_core::{Result, ensure, error};
+use hal_core::{ElementInfo, ElementType, Result, ensure, error};
 
 /// How a tensor's elements are stored. It prints by the name that files use: `BF16`, `Q4_K`.
 ///
@@ -118,6 +118,29 @@ impl DataType {
             "its shape {shape:?} is not a whole number of {self}'s blocks of {block}"
         );
         (elements / block).checked_mul(self.block_bytes as u64).ok_or_else(too_large)
+    }
+}
+
+impl DataType {
+    /// Whether an array of `element`s holds it. A number type must be the same number. Any other,
+    /// such as a quantized one, takes a type of your own with the size of its block.
+    pub fn is_stored_as(self, element: ElementInfo) -> bool {
+        let numbers = [
+            (Self::U8, ElementType::U8),
+            (Self::U16, ElementType::U16),
+            (Self::U32, ElementType::U32),
+            (Self::U64, ElementType::U64),
+            (Self::I8, ElementType::I8),
+            (Self::I16, ElementType::I16),
+            (Self::I32, ElementType::I32),
+            (Self::I64, ElementType::I64),
+            (Self::F16, ElementType::F16),
+            (Self::BF16, ElementType::BF16),
+            (Self::F32, ElementType::F32),
+            (Self::F64, ElementType::F64),
+        ];
+        let number = numbers.into_iter().find_map(|(it, number)| (it == self).then_some(number));
+        number == element.number() && self.block_bytes == element.size()
     }
 }
 

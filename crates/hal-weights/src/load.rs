@@ -5,7 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use hal_core::{Buffer, ErrorKind, Queue, Result, Submission, Timepoint, ensure, error};
+use hal_core::{
+    Array, AsBuffer, Buffer, ElementInfo, ErrorKind, Pod, Queue, Result, Submission, Timepoint,
+    ensure, error,
+};
 
 use crate::Tensor;
 use crate::limits::shorten;
@@ -58,6 +61,17 @@ struct Transfer {
     target: Buffer,
 }
 
+/// Refuses a tensor that has a type for an array of another.
+fn check_element(tensor: &Tensor, element: Option<ElementInfo>) -> Result<()> {
+    let Some((stored, element)) = tensor.data_type().zip(element) else { return Ok(()) };
+    ensure!(
+        stored.is_stored_as(element),
+        InvalidArgument,
+        "it is {stored}, but its array is of `{element}`"
+    );
+    Ok(())
+}
+
 impl Load {
     /// Starts a load that will run on `queue`.
     pub fn new(queue: &Queue) -> Self {
@@ -88,6 +102,17 @@ impl Load {
         Ok(buffer)
     }
 
+    /// Like [`add`](Self::add), for a tensor of `T`s.
+    ///
+    /// # Errors
+    ///
+    /// Those of `add`, and `InvalidArgument` unless it is [stored as](crate::DataType::is_stored_as) `T`s.
+    pub fn add_array<T: Pod>(&mut self, tensor: &Tensor) -> Result<Array<T>> {
+        check_element(tensor, Some(ElementInfo::of::<T>()))
+            .map_err(|cause| tensor.locate(cause))?;
+        self.add(tensor)?.typed().map_err(|cause| tensor.locate(cause))
+    }
+
     fn map_or_allocate(&mut self, tensor: &Tensor) -> Result<Buffer> {
         tensor.source.check_unchanged().map_err(|cause| tensor.locate(cause))?;
         if let Some(buffer) = self.map(tensor).map_err(|cause| tensor.locate(cause))? {
@@ -109,10 +134,12 @@ impl Load {
     ///
     /// # Errors
     ///
-    /// `target` is of another size or device, or overlaps the target of a different tensor; or the
+    /// `target` is of another type, size or device, or overlaps the target of a different tensor; or the
     /// file has changed since it was opened.
-    pub fn add_into(&mut self, tensor: &Tensor, target: &Buffer) -> Result<()> {
+    pub fn add_into(&mut self, tensor: &Tensor, target: &impl AsBuffer) -> Result<()> {
+        let (element, target) = (target.element(), target.as_buffer());
         let check = || {
+            check_element(tensor, element)?;
             let ours = self.queue.device();
             let theirs = target.device();
             ensure!(ours == theirs, InvalidArgument, "its target is on {theirs:?}, not {ours:?}");

@@ -42,8 +42,8 @@ unsafe impl backend::Channel for NcclChannel {
 
     fn lower(self: Arc<Self>, group: CollectiveGroup) -> Result<Box<dyn Any + Send + Sync>> {
         group.ops().iter().try_for_each(|&op| check_support(self.communicator.api, op))?;
-        Ok(Box::new(NativeOp::new(move |native| {
-            group.batches(native.operands()).iter().try_for_each(|batch| self.run(batch, native))
+        Ok(Box::new(NativeOp::replayed((self, group), |(channel, group), native| {
+            group.batches(native.operands()).iter().try_for_each(|batch| channel.run(batch, native))
         })))
     }
 }

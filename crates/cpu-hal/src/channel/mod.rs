@@ -9,7 +9,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hal_core::backend::{self, CollectiveGroup, Extent};
+use hal_core::backend::{self, CollectiveGroup, Native};
 use hal_core::{Channel, Device, Result, ensure};
 
 use self::mail::{Lane, Mail, Route};
@@ -171,9 +171,10 @@ struct Lowered {
 }
 
 impl Run for Lowered {
-    unsafe fn run(&self, operands: &[Extent]) -> Result<()> {
+    unsafe fn run(&self, native: &Native<'_>, table: &[u64]) -> Result<()> {
+        let operands: Vec<_> = native.operands.iter().map(|it| it.resolve(table)).collect();
         // SAFETY: the calls name only the operands.
         let run = |calls: &Vec<_>| unsafe { batch::run(&self.rank, calls) };
-        self.group.batches(operands).iter().try_for_each(run)
+        self.group.batches(&operands).iter().try_for_each(run)
     }
 }

@@ -11,8 +11,9 @@ mod releases;
 
 pub use context::Context;
 pub(crate) use error::check;
+pub(crate) use fault::lock;
 pub(crate) use gpu::Gpu;
-pub(crate) use owned::{Owned, graph_nodes};
+pub(crate) use owned::Owned;
 pub(crate) use placement::Unassigned;
 pub(crate) use releases::Watch;
 

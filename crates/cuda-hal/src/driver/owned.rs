@@ -1,7 +1,8 @@
 //! Driver handles that free themselves.
 
 use cuda_driver_sys::{
-    Api, CUevent, CUevent_flags, CUgraph, CUgraphNode, CUresult, CUstream, CUstream_flags,
+    CUevent, CUevent_flags, CUgraph, CUgraphNode, CUgraphNodeType, CUresult, CUstream,
+    CUstream_flags,
 };
 use hal_core::Result;
 
@@ -96,20 +97,33 @@ impl Owned<CUevent> {
     }
 }
 
-/// The nodes of `graph`, without those inside them.
-///
-/// # Safety
-///
-/// `graph` is live.
-pub(crate) unsafe fn graph_nodes(api: &Api, graph: CUgraph) -> Result<Vec<CUgraphNode>> {
-    let mut count = 0;
-    // SAFETY: the first call only counts, and the second has room for that many.
-    unsafe {
-        call!(api, cuGraphGetNodes(graph, std::ptr::null_mut(), &raw mut count))?;
-        let mut nodes = vec![std::ptr::null_mut(); count];
-        if count > 0 {
-            call!(api, cuGraphGetNodes(graph, nodes.as_mut_ptr(), &raw mut count))?;
+impl Owned<CUgraph> {
+    /// Its nodes with their types. A child graph's nodes stand in for the node that has it.
+    pub(crate) fn nodes(&self) -> Result<Vec<(CUgraphNode, CUgraphNodeType)>> {
+        let api = self.context.api();
+        let (mut all, mut graphs) = (Vec::new(), vec![self.raw]);
+        // SAFETY: the graphs are live. The first call only counts, and the second has room for that many.
+        unsafe {
+            while let Some(graph) = graphs.pop() {
+                let mut count = 0;
+                call!(api, cuGraphGetNodes(graph, std::ptr::null_mut(), &raw mut count))?;
+                let mut nodes = vec![std::ptr::null_mut(); count];
+                if count > 0 {
+                    call!(api, cuGraphGetNodes(graph, nodes.as_mut_ptr(), &raw mut count))?;
+                }
+                for node in nodes {
+                    let mut kind = CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY;
+                    call!(api, cuGraphNodeGetType(node, &raw mut kind))?;
+                    if kind == CUgraphNodeType::CU_GRAPH_NODE_TYPE_GRAPH {
+                        let mut child = std::ptr::null_mut();
+                        call!(api, cuGraphChildGraphNodeGetGraph(node, &raw mut child))?;
+                        graphs.push(child);
+                    } else {
+                        all.push((node, kind));
+                    }
+                }
+            }
         }
-        Ok(nodes)
+        Ok(all)
     }
 }

@@ -28,6 +28,15 @@ pub(crate) struct Launch<'a> {
 }
 
 impl Launch<'_> {
+    /// Its grid, unless that is empty.
+    pub(crate) fn grid(&self) -> Option<[u32; 3]> {
+        (!self.is_empty).then_some([
+            self.params.gridDimX,
+            self.params.gridDimY,
+            self.params.gridDimZ,
+        ])
+    }
+
     /// Those that a stream's launch and a graph's node both take.
     pub(crate) fn attributes(&self) -> impl Iterator<Item = CUlaunchAttribute> {
         let cooperative = self.cooperative.then(|| {

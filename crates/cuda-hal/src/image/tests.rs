@@ -133,7 +133,7 @@ fn a_required_workgroup_size_is_read_and_a_maximum_is_not_taken_for_one() {
 
 #[test]
 fn a_triton_kernel_shows_its_warps_and_its_two_scratch_pointers() {
-    let image = parse("softmax-triton.cubin");
+    let image = parse("triton/softmax.cubin");
     assert_eq!(params(&image, "softmax"), [Word, Word, value(4), Word, Word]);
     assert_eq!(export(&image, "softmax").info.workgroup_size, Some([128, 1, 1]));
     assert!(image.architectures().eq(["sm_90a"]));
@@ -167,7 +167,7 @@ fn what_a_kernel_needs_of_its_launch_is_read() {
         [SharedMemoryUse::None, SharedMemoryUse::Possible, SharedMemoryUse::Always]
     );
     assert!(needs("exchange").grid_barrier && !needs("always_reverse").grid_barrier);
-    let triton = parse("softmax-triton.cubin");
+    let triton = parse("triton/softmax.cubin");
     assert_eq!(export(&triton, "softmax").needs.shared_memory, SharedMemoryUse::Possible);
     assert!(parse("nested.ptx").modules[0].calls_device_runtime);
     assert!(!image.modules[0].calls_device_runtime);

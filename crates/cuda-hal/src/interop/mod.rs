@@ -169,7 +169,7 @@ fn on_stream(
 ) -> Result<Timepoint> {
     let handle = AtomicPtr::new(handle);
     let (ran, has_run) = mpsc::channel();
-    let op = NativeOp::uncaptured(move |call| {
+    let op = NativeOp::new(move |call| {
         enqueue(call, handle.load(Ordering::Relaxed)).inspect(|()| _ = ran.send(()))
     });
     let mut rec = queue.device().record();

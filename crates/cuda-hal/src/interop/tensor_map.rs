@@ -246,6 +246,7 @@ fn data_type(element: ElementType) -> Result<DataType> {
         ElementType::I8 | ElementType::U8 | ElementType::F8E4M3 | ElementType::F8E5M2 => {
             DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8
         }
+        ElementType::I16 | ElementType::U16 => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
         ElementType::I32 => DataType::CU_TENSOR_MAP_DATA_TYPE_INT32,
         ElementType::U32 => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
         ElementType::I64 => DataType::CU_TENSOR_MAP_DATA_TYPE_INT64,

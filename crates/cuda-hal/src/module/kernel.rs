@@ -204,7 +204,7 @@ impl backend::Kernel for Kernel {
             has_shared_memory || self.needs.shared_memory != SharedMemoryUse::Always,
             InvalidArgument,
             "it writes to dynamic shared memory, and was given none: give its size with \
-             `Kernel::with_shared_memory` or --shared-memory (for Triton, `metadata.shared`)"
+             `Kernel::with_shared_memory` or --shared-memory (for Triton, load its JSON)"
         );
         if let Some(size) = launch.cluster_size.filter(|&size| volume(size) > PORTABLE_CLUSTER) {
             let too_large = format_args!("this GPU has no room for a cluster of {size:?}");

@@ -36,7 +36,7 @@ fn write_word(rec: &mut Recorder, kernel: &Kernel, buffer: &Buffer, word: usize)
 fn independent_dispatches_have_no_edges() {
     for order in [Order::Inferred, Order::Explicit] {
         let graph = graph_of(order, |rec, write| (0..100).for_each(|word| write(rec, word)));
-        assert_eq!(graph, vec![vec![]; 100]);
+        assert_eq!(graph, [[0usize; 0]; 100]);
     }
 }
 
@@ -217,7 +217,7 @@ fn an_import_that_comes_back_on_every_step_is_not_built_for_again() {
 fn idle_over_a_slot(_: &Device, rec: &mut Recorder) -> Result<()> {
     let slot = rec.slot(4);
     // SAFETY: it does nothing.
-    unsafe { rec.native("idle", &[slot.write()], NativeOp::new(|_| Ok(()))) }
+    unsafe { rec.native("idle", &[slot.write()], NativeOp::replayed((), |(), _| Ok(()))) }
 }
 
 /// Whether each of `count` sends, each with a new address, builds a graph.
@@ -235,15 +235,15 @@ fn a_native_operation_over_new_buffers_is_captured_alone() {
     let stats = with_builds(idle_over_a_slot, |device, builds| {
         builds_for_new_addresses(device, builds, 20).map(drop)
     });
-    assert_eq!([stats.builds, stats.captures, stats.repoints], [1, 20, 19]);
+    assert_eq!([stats.builds, stats.captures, stats.repoints], [2, 20, 18]);
 }
 
 #[test]
 fn one_with_host_work_becomes_a_child_once_instances_do_not_keep_up() {
     with_builds(idle_over_a_slot, |device, builds| {
         state().captured = CUgraphNodeType::CU_GRAPH_NODE_TYPE_HOST;
-        let built = builds_for_new_addresses(device, builds, 20)?;
-        assert_eq!(built, [&[true; 9][..], &[false; 11]].concat());
+        let built = builds_for_new_addresses(device, builds, 30)?;
+        assert_eq!(built, [&[true; 19][..], &[false; 11]].concat());
         Ok(())
     });
 }
@@ -263,7 +263,7 @@ fn one_that_allocates_or_cannot_be_swapped_keeps_an_instance_for_each_table() {
         state().fails_next = Some(("cuGraphExecChildGraphNodeSetParams", Severity::Once));
         alternate(device, builds)
     });
-    assert_eq!([allocating.builds, refused.builds], [2, 3]);
+    assert_eq!([allocating.builds, refused.builds], [2, 2]);
     assert_eq!(allocating.captures, 3, "only the first build should try it as a child");
 }
 
@@ -297,7 +297,7 @@ fn one_failed_swap_builds_once_and_swapping_goes_on() {
         state().fails_next = Some(("cuGraphExecChildGraphNodeSetParams", Severity::Once));
         builds_for_new_addresses(device, builds, 20).map(drop)
     });
-    assert_eq!(stats.builds, 2);
+    assert_eq!(stats.builds, 3);
 }
 
 #[test]
@@ -317,7 +317,7 @@ fn a_loop_stays_on_the_gpu_beside_an_uncaptured_operation_and_after_an_error() {
     let (outcome, _) = with_fake(None, || {
         let device = open("cuda", &[])?;
         let is_first = AtomicBool::new(true);
-        let flaky = NativeOp::new(move |_| {
+        let flaky = NativeOp::replayed(is_first, |is_first, _| {
             ensure!(!is_first.swap(false, Relaxed), InvalidArgument, "not this time");
             Ok(())
         });

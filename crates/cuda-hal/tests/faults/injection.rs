@@ -121,7 +121,7 @@ fn scenario(device: &Device, gate: &Semaphore, sent: &mut Vec<Timepoint>) -> Res
     rec.fill(slot, 7u32)?;
     rec.update(&table, &[1u32, 2, 3, 4])?;
     rec.copy(slot, &managed)?;
-    let clear = NativeOp::new(|call| {
+    let clear = NativeOp::replayed((), |(), call| {
         let (context, target) = (call.context(), call.operands()[0]);
         let memset = context.api().cuMemsetD8Async;
         // SAFETY: the operand and the stream are valid for work enqueued here.
@@ -133,7 +133,7 @@ fn scenario(device: &Device, gate: &Semaphore, sent: &mut Vec<Timepoint>) -> Res
         rec.dispatch(&kernel.with_cluster_size([2, 1, 1])?, [2, 1, 1], args![slot, 0u32])?;
         rec.dispatch(&kernel.with_early_launch()?, [1, 1, 1], args![slot, 0u32])?;
     }
-    let idle = NativeOp::new(|_| Ok(()));
+    let idle = NativeOp::replayed((), |(), _| Ok(()));
     let spare = rec.scratch(64);
     // SAFETY: as above.
     unsafe { rec.native("idle", &[slot.write()], idle)? };

@@ -17,7 +17,7 @@ fn on_an_old_driver(uri: &'static str) -> [Result<()>; 2] {
         state().profile = Profile { driver: 12000, ..HOPPER };
         let device = open(uri, &[]).unwrap();
         let (kernel, buffer) = (step(&device).unwrap(), device.allocate(4).unwrap());
-        [None, Some(NativeOp::new(|_| Ok(())))].map(|op| {
+        [None, Some(NativeOp::replayed((), |(), _| Ok(())))].map(|op| {
             let mut rec = device.record_reusable();
             // SAFETY: the fake runs nothing.
             unsafe {

@@ -116,8 +116,9 @@ fn shapes_are_held_to_the_gpus_limits() {
 fn native_operations_go_to_streams_before_cuda_12_3() {
     let feature = |device: &Device| {
         // SAFETY: it does nothing.
-        let idle =
-            |rec: &mut Recorder| unsafe { rec.native("idle", &[], NativeOp::new(|_| Ok(()))) };
+        let idle = |rec: &mut Recorder| unsafe {
+            rec.native("idle", &[], NativeOp::replayed((), |(), _| Ok(())))
+        };
         run(&device.queue(0), &step(device)?, idle)
     };
     let graph = Calls("cuGraphLaunch");

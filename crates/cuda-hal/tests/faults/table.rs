@@ -367,6 +367,7 @@ entries! { |fake|
         *count = 1;
     }
     InContext cuGraphNodeGetType[_: CUgraphNode, out: *mut CUgraphNodeType] { *out = fake.captured }
+    InContext cuGraphKernelNodeGetParams[_: CUgraphNode, _: *mut CUDA_KERNEL_NODE_PARAMS] {}
     InContext cuGraphAddChildGraphNode[
         out: *mut CUgraphNode, _: CUgraph, after: Nodes, count: usize, child: CUgraph
     ] {

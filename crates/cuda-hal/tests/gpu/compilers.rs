@@ -1,6 +1,7 @@
 //! Kernels from IREE, nvcc and Triton, against results computed on the host.
 
-use hal_core::{Arg, AsArg, Device, ErrorKind, Result, args};
+use cuda_hal::triton;
+use hal_core::{Arg, AsArg, Device, ErrorKind, In, InOut, Result, args};
 
 use super::support::{assert_error, assert_works, fixture, poisoned, random, run, tests};
 
@@ -15,6 +16,7 @@ tests! {
     Hopper: a_concatenated_fatbin_gives_the_part_for_this_gpu,
     Hopper: arguments_over_4_kib_reach_the_kernel,
     Hopper: triton_softmax_runs,
+    Hopper: triton_supplies_clusters_and_scratch_memory,
     AnyGpu: matmul_uses_over_48_kib_of_shared_memory,
     AnyGpu: future_ptx_is_refused_with_both_versions,
     AnyGpu: invalid_ptx_is_refused_with_the_compilers_log,
@@ -119,18 +121,15 @@ fn arguments_over_4_kib_reach_the_kernel(device: &Device) -> Result<()> {
 fn triton_softmax_runs(device: &Device) -> Result<()> {
     const ROWS: usize = 37;
     const COLUMNS: usize = 300;
-    let softmax = device.load(fixture!("softmax-triton.cubin"))?.kernel("softmax")?;
-    let softmax = softmax.with_shared_memory(16)?;
+    let softmax = triton::kernel(
+        &device.load(fixture!("triton/softmax.cubin"))?,
+        fixture!("triton/softmax.json"),
+    )?;
     let values = floats(5, ROWS * COLUMNS);
     let (x, out) = (device.upload(&values)?, poisoned::<f32>(device, values.len())?);
-
-    // SAFETY: each workgroup touches one row. Triton's two scratch pointers are unused.
+    // SAFETY: there is one workgroup for each row.
     run(device, |rec| unsafe {
-        rec.dispatch(
-            &softmax,
-            [ROWS as u32, 1, 1],
-            args![x.read(), out, COLUMNS as u32, 0u64, 0u64],
-        )
+        rec.dispatch(&softmax, ROWS as u32, args![x.read(), out, COLUMNS as u32])
     })?;
 
     for (row, found) in values.chunks(COLUMNS).zip(out.download::<f32>()?.chunks(COLUMNS)) {
@@ -138,6 +137,44 @@ fn triton_softmax_runs(device: &Device) -> Result<()> {
         for (&x, &found) in row.iter().zip(found) {
             let expected = f64::from(x).exp() / sum;
             assert!((f64::from(found) / expected - 1.0).abs() < 1e-5, "{found}, not {expected}");
+        }
+    }
+    Ok(())
+}
+
+fn triton_supplies_clusters_and_scratch_memory(device: &Device) -> Result<()> {
+    const MOST: u32 = 40 * 1024;
+    let values = floats(5, MOST as usize);
+    let x = device.array(&values)?;
+    for (code, json) in [
+        (fixture!("triton/paired.ptx"), fixture!("triton/paired.json")),
+        (fixture!("triton/described.cubin"), fixture!("triton/described.json")),
+    ] {
+        let executable = device.load(code)?;
+        assert_error(
+            triton::kernel(&executable, b"{}").err(),
+            ErrorKind::InvalidArgument,
+            &["Triton"],
+        );
+        // SAFETY: each program doubles 1,024 of the first `count` items.
+        let double = unsafe {
+            triton::kernel(&executable, json)?.declare::<(In<f32, 16>, InOut<f32, 16>, u32)>(
+                |(x, out, count)| {
+                    x.require([count])?;
+                    out.require([count]).map(|()| [count / 1024, 1, 1])
+                },
+            )
+        }?;
+        let mut rec = device.record_reusable();
+        let (out, count) = (rec.array_slot(MOST as usize), rec.variable_in(0..=MOST));
+        rec.fill(out, 0.0)?;
+        rec.launch(&double, (&x, out, count))?;
+        let (commands, out) = (rec.finish()?, device.zeros::<f32>(MOST as usize)?);
+        for items in [1024, MOST, 0, 3 * 1024] {
+            device.queue(0).submit(&commands).bind([&out]).set(count, items).send()?;
+            let expected =
+                values.iter().zip(0..).map(|(x, at)| if at < items { 2.0 * x } else { 0.0 });
+            assert!(expected.eq(out.download()?), "{double:?} over {items} items");
         }
     }
     Ok(())

@@ -74,8 +74,8 @@ fn occupancy_follows_threads_and_shared_memory(device: &Device) -> Result<()> {
 fn a_raw_function_runs_in_a_native_operation(device: &Device) -> Result<()> {
     let (step, input) = (basic(device, "step")?, words(4, 64));
     let data = device.upload(&input)?;
-    let launch = NativeOp::new(move |call| {
-        let function = cuda_hal::raw_function(&step)?;
+    let launch = NativeOp::replayed(step, |step, call| {
+        let function = cuda_hal::raw_function(step)?;
         let (mut address, mut addend) = (call.operands()[0].address, 7u32);
         let mut arguments = [(&raw mut address).cast(), (&raw mut addend).cast()];
         let (launch, extra) = (call.context().api().cuLaunchKernel, std::ptr::null_mut());

@@ -10,7 +10,7 @@ use super::support::{assert_error, assert_works, basic, poisoned, run, stepped, 
 
 tests! {
     AnyGpu: a_native_operation_follows_its_slots_when_replayed,
-    AnyGpu: an_uncaptured_operation_runs_on_every_submission,
+    AnyGpu: a_plain_operation_runs_on_every_submission,
     AnyGpu: a_native_operation_that_enqueues_nothing_keeps_the_order,
     AnyGpu: a_failed_native_operation_can_be_submitted_again,
     AnyGpu: an_operation_that_breaks_its_capture_leaves_the_device_usable,
@@ -54,14 +54,13 @@ fn assert_swaps(device: &Device, op: NativeOp, tables: u64) -> Result<()> {
 }
 
 fn a_native_operation_follows_its_slots_when_replayed(device: &Device) -> Result<()> {
-    // Fewer tables than a queue keeps graphs for, and more.
-    assert_swaps(device, NativeOp::new(swap_halves), 3)?;
-    assert_swaps(device, NativeOp::new(swap_halves), 20)
+    assert_swaps(device, NativeOp::replayed((), |(), call| swap_halves(call)), 3)?;
+    assert_swaps(device, NativeOp::replayed((), |(), call| swap_halves(call)), 20)
 }
 
-fn an_uncaptured_operation_runs_on_every_submission(device: &Device) -> Result<()> {
+fn a_plain_operation_runs_on_every_submission(device: &Device) -> Result<()> {
     static CALLS: AtomicUsize = AtomicUsize::new(0);
-    let counted = NativeOp::uncaptured(|call| {
+    let counted = NativeOp::new(|call| {
         CALLS.fetch_add(1, Ordering::Relaxed);
         swap_halves(call)
     });
@@ -76,7 +75,7 @@ fn a_native_operation_that_enqueues_nothing_keeps_the_order(device: &Device) -> 
     run(device, |rec| {
         // SAFETY: there is one thread for each word, and the operation does nothing.
         (0..4u32).try_for_each(|addend| unsafe {
-            rec.native("idle", &[data.write()], NativeOp::new(|_| Ok(())))?;
+            rec.native("idle", &[data.write()], NativeOp::replayed((), |(), _| Ok(())))?;
             rec.dispatch(&step, [1 << 15, 1, 1], args![data, addend])
         })
     })?;
@@ -88,7 +87,7 @@ fn a_failed_native_operation_can_be_submitted_again(device: &Device) -> Result<(
     let mut data = words(2, 64);
     let (input, out) = (device.upload(&data)?, poisoned::<u32>(device, 64)?);
     let is_first = AtomicBool::new(true);
-    let flaky = NativeOp::new(move |call| {
+    let flaky = NativeOp::replayed(is_first, |is_first, call| {
         swap_halves(call)?;
         ensure!(!is_first.swap(false, Ordering::Relaxed), Aborted, "not this time");
         Ok(())
@@ -110,8 +109,7 @@ fn a_failed_native_operation_can_be_submitted_again(device: &Device) -> Result<(
 /// Synchronizing is what libraries most often do that a capture forbids. On a stream it is fine.
 fn an_operation_that_breaks_its_capture_leaves_the_device_usable(device: &Device) -> Result<()> {
     let was_refused = Arc::new(AtomicBool::new(false));
-    let refused = was_refused.clone();
-    let careless = NativeOp::new(move |call| {
+    let careless = NativeOp::replayed(was_refused.clone(), |refused, call| {
         let context = call.context();
         // SAFETY: the stream is live.
         let code = unsafe { (context.api().cuStreamSynchronize)(call.stream()) };

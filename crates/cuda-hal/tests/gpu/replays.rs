@@ -12,6 +12,7 @@ use super::support::{assert_error, basic, fixture, poisoned, random, stepped, te
 tests! {
     AnyGpu: a_native_operation_over_new_buffers_is_swapped_in,
     AnyGpu: a_native_operation_may_enqueue_other_work_for_other_buffers,
+    AnyGpu: a_native_operation_follows_its_variables,
     AnyGpu: an_import_that_comes_back_does_not_rebuild_its_graph,
     AnyGpu: loops_hold_native_operations_on_the_gpu_or_through_the_host,
     AnyGpu: loops_stay_on_the_gpu_with_a_priority_and_on_a_partition,
@@ -58,7 +59,7 @@ fn around(device: &Device, op: NativeOp) -> Result<CommandBuffer> {
 
 fn a_native_operation_over_new_buffers_is_swapped_in(device: &Device) -> Result<()> {
     let step = basic(device, "step")?;
-    let commands = around(device, NativeOp::new(move |call| launch(&step, call)))?;
+    let commands = around(device, NativeOp::replayed(step, |step, call| launch(step, call)))?;
     let buffers =
         (0..20).map(|seed| device.upload(&words(seed, 32))).collect::<Result<Vec<_>>>()?;
     for buffer in buffers.iter().chain(&buffers[16..]) {
@@ -69,7 +70,7 @@ fn a_native_operation_over_new_buffers_is_swapped_in(device: &Device) -> Result<
         assert_eq!(buffer.download::<u32>()?, stepped(&words(seed, 32), addends));
     }
     let CommandStats { builds, captures, repoints, .. } = commands.stats();
-    assert_eq!([builds, captures, repoints], if has_graphs() { [1, 20, 3 * 23] } else { [0; 3] });
+    assert_eq!([builds, captures, repoints], if has_graphs() { [2, 24, 3 * 22] } else { [0; 3] });
     Ok(())
 }
 
@@ -77,8 +78,8 @@ fn a_native_operation_over_new_buffers_is_swapped_in(device: &Device) -> Result<
 fn a_native_operation_may_enqueue_other_work_for_other_buffers(device: &Device) -> Result<()> {
     let step = basic(device, "step")?;
     let launches = |address: u64| address / 128 % 3;
-    let op = NativeOp::new(move |call| {
-        (0..launches(call.operands()[0].address)).try_for_each(|_| launch(&step, call))
+    let op = NativeOp::replayed(step, move |step, call| {
+        (0..launches(call.operands()[0].address)).try_for_each(|_| launch(step, call))
     });
     let commands = around(device, op)?;
     let input = words(1, 32 * 30);
@@ -91,6 +92,43 @@ fn a_native_operation_may_enqueue_other_work_for_other_buffers(device: &Device) 
         expected.extend(stepped(input, addends));
     }
     assert_eq!(all.download::<u32>()?, expected);
+    Ok(())
+}
+
+/// Like cuBLAS, it changes its grid with the size, and sometimes its kernel's shape.
+fn a_native_operation_follows_its_variables(device: &Device) -> Result<()> {
+    let mut expected = words(1, 32 * 64);
+    let data = device.upload(&expected)?;
+    let mut rec = device.record_reusable();
+    let (rows, unlisted) = (rec.variable_in(1..=64), rec.variable::<u32>());
+    let op = NativeOp::replayed(basic(device, "step")?, move |step, call| {
+        assert_error(call.get(unlisted).err(), InvalidArgument, &["read()"]);
+        let (rows, mut address, mut addend) = (call.get(rows)?, call.operands()[0].address, 1u32);
+        let (grid, block) = if rows % 16 == 0 { (rows / 16, 512) } else { (rows, 32) };
+        let mut arguments = [(&raw mut address).cast(), (&raw mut addend).cast()];
+        let (function, stream) = (cuda_hal::raw_function(step)?, call.stream());
+        let (launch, none) = (call.context().api().cuLaunchKernel, std::ptr::null_mut());
+        // SAFETY: there is at most one thread for each word.
+        let code = unsafe {
+            launch(function, grid, 1, 1, block, 1, 1, 0, stream, arguments.as_mut_ptr(), none)
+        };
+        call.context().check("cuLaunchKernel", code)
+    });
+    rec.fill(&device.allocate(4)?, 0u32)?;
+    // SAFETY: it touches only its operand.
+    unsafe { rec.native("rows", &[rows.read(), data.write()], op) }?;
+    let commands = rec.finish()?;
+    let mut settled = CommandStats::default();
+    for round in 0..8 {
+        settled = commands.stats();
+        for count in 1..=64 {
+            device.queue(0).submit(&commands).set(rows, count).set(unlisted, round).send()?;
+            let head = &mut expected[..32 * count as usize];
+            head.copy_from_slice(&stepped(head, [1]));
+        }
+        assert!(data.download::<u32>()? == expected, "round {round}");
+    }
+    assert_eq!(commands.stats(), settled);
     Ok(())
 }
 
@@ -126,23 +164,22 @@ fn an_import_that_comes_back_does_not_rebuild_its_graph(device: &Device) -> Resu
 
 fn loops_hold_native_operations_on_the_gpu_or_through_the_host(device: &Device) -> Result<()> {
     let step = basic(device, "step")?;
-    let plain = move |call: &NativeCall<'_>| launch(&step, call);
-    let launch = plain.clone();
-    let allocating = move |call: &NativeCall<'_>| {
+    let plain = |step: &mut Kernel, call: &NativeCall<'_>| launch(step, call);
+    let allocating = |step: &mut Kernel, call: &NativeCall<'_>| {
         let context = call.context();
         let mut address = 0;
         // SAFETY: the memory is freed on the stream that it was allocated on.
         unsafe {
             let code = (context.api().cuMemAllocAsync)(&raw mut address, 256, call.stream());
             context.check("cuMemAllocAsync", code)?;
-            launch(call)?;
+            launch(step, call)?;
             context.check("cuMemFreeAsync", (context.api().cuMemFreeAsync)(address, call.stream()))
         }
     };
     for (op, stays_on_gpu) in [
-        (NativeOp::new(plain.clone()), has_graphs()),
-        (NativeOp::new(allocating), false),
-        (NativeOp::uncaptured(plain), false),
+        (NativeOp::replayed(step.clone(), plain), has_graphs()),
+        (NativeOp::replayed(step.clone(), allocating), false),
+        (NativeOp::new(move |call| launch(&step, call)), false),
     ] {
         let turn = around(device, op)?;
         let running = device.upload(&[1u32])?;
@@ -187,7 +224,7 @@ fn loops_stay_on_the_gpu_with_a_priority_and_on_a_partition(device: &Device) -> 
     }
     if has_graphs() && device.info().properties["driver_version"] >= 12080 {
         let CommandStats { builds, host_steps, .. } = commands.stats();
-        assert_eq!([builds, host_steps], [options.len() as u64, 0]);
+        assert_eq!([builds, host_steps], [2 * options.len() as u64, 0]);
     }
     Ok(())
 }
@@ -250,7 +287,7 @@ fn early_kernels_keep_their_order_across_barriers_and_empty_grids(device: &Devic
         expected = stepped(&expected, addends.repeat(10));
         assert!(data.download::<u32>()? == expected, "with {count} workgroups");
     }
-    assert!(commands.stats().builds <= 1, "{:?}", commands.stats());
+    assert!(commands.stats().builds <= 2, "{:?}", commands.stats());
     Ok(())
 }
 

@@ -4,25 +4,22 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
-use hal_core::{
-    Buffer, CommandBuffer, Device, Executable, Kernel, MemoryKind, Variable, args, uses,
-};
+use hal_core::{Array, Buffer, CommandBuffer, Device, MemoryKind, Variable, args, uses};
+use half::bf16;
 
+use super::kernels::Kernels;
 use super::model::{self, HEADS, HIDDEN, INNER, KEYS, LAYERS, VOCABULARY};
 
-pub(crate) const PTX: &[u8] = include_bytes!("../../kernels/llama.ptx");
-pub(crate) const THREADS: u32 = 256;
 pub(crate) const PAGE_TOKENS: usize = 16;
-pub(crate) const PAGE_BYTES: usize = LAYERS as usize * PAGE_TOKENS * 2 * KEYS * FLOAT;
+pub(crate) const PAGE_BYTES: usize = LAYERS as usize * PAGE_TOKENS * 2 * KEYS * size_of::<f32>();
 /// The most tokens that go through the layers at once.
 pub(crate) const MAX_ROWS: usize = 64;
+/// The most sequences that decode at once.
+pub(crate) const MAX_BATCH: usize = 8;
 /// The most tokens that a sequence generates.
 pub(crate) const MAX_TOKENS: usize = 64;
-/// The batch sizes that have a command buffer.
-pub(crate) const BUCKETS: [u32; 3] = [1, 2, 4];
-const FLOAT: usize = size_of::<f32>();
 
-/// One token of one sequence, as the kernels see it. Rows of zeros pad a batch.
+/// One token of one sequence, as the kernels see it.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Row {
@@ -31,158 +28,127 @@ pub(crate) struct Row {
     pub(crate) token: u32,
     pub(crate) position: u32,
     pub(crate) is_running: u32,
+    /// How much of its line of [`Engine::tokens`] is filled.
     pub(crate) generated: u32,
 }
 
 pub(crate) struct Engine {
     device: Device,
-    kernels: Executable,
-    pub(crate) weights: BTreeMap<String, Buffer>,
+    kernels: Kernels,
+    pub(crate) weights: BTreeMap<String, Array<bf16>>,
     /// The keys and values of all sequences, in pages.
     pub(crate) cache: Buffer,
-    /// For each row a line of `MAX_TOKENS`, which fills while the loop runs.
-    pub(crate) tokens: Buffer,
-    /// The loop goes on until a kernel, or the host, clears this word.
-    pub(crate) running: Buffer,
+    /// For each row a line of `MAX_TOKENS`, which holds each token plus one.
+    pub(crate) tokens: Array<u32>,
+    /// The loop goes on until a kernel clears this word.
+    pub(crate) running: Array<u32>,
 }
 
-pub(crate) struct Prefill {
+/// Commands over the first `count` of the rows that are bound to them.
+pub(crate) struct Pass {
     pub(crate) commands: CommandBuffer,
-    /// How many rows there are.
     pub(crate) count: Variable<u32>,
 }
 
 impl Engine {
     pub(crate) fn new(
         device: &Device,
-        weights: &hal_weights::Weights,
+        checkpoint: &hal_weights::Weights,
         pages: usize,
     ) -> Result<Self> {
-        model::check(weights)?;
         let cache = device.allocate(pages * PAGE_BYTES)?;
-        // SAFETY: each sequence has pages of its own, and is decoded only `after` its prefill.
+        // SAFETY: a page belongs to one sequence at a time, which decodes only once it is prefilled.
         unsafe { cache.allow_concurrent_use() }?;
+        let pinned = |words| device.allocate_in(MemoryKind::Pinned, 4 * words)?.typed();
         Ok(Self {
             device: device.clone(),
-            kernels: device.load(PTX)?,
-            weights: weights.load(device)?,
+            kernels: Kernels::new(device)?,
+            weights: model::load(checkpoint, device)?,
             cache,
-            tokens: device.allocate_in(MemoryKind::Pinned, MAX_ROWS * MAX_TOKENS * 4)?,
-            running: device.allocate_in(MemoryKind::Pinned, 4)?,
+            tokens: pinned(MAX_BATCH * MAX_TOKENS)?,
+            running: pinned(1)?,
         })
-    }
-
-    /// `rows`, padded to what every command buffer here binds.
-    pub(crate) fn upload(&self, mut rows: Vec<Row>) -> Result<Buffer> {
-        rows.resize(MAX_ROWS, Row::zeroed());
-        Ok(self.device.upload(&rows)?)
     }
 
     /// Takes some rows through all layers, which adds them to the cache. Its parameters are the
     /// rows, the hidden state that it leaves, and how many rows there are.
     pub(crate) fn layers(&self) -> Result<CommandBuffer> {
-        let [embed, project_qkv, attend, project_add, swiglu] =
-            self.kernels(["embed", "project_qkv", "attend", "project_add", "swiglu"])?;
+        let Kernels { embed, project_qkv, attend, project_add, swiglu, .. } = &self.kernels;
         let mut rec = self.device.record_reusable();
-        let rows = rec.slot(MAX_ROWS * size_of::<Row>());
-        let x = rec.slot(MAX_ROWS * HIDDEN * FLOAT);
+        let rows = rec.array_slot::<Row>(MAX_ROWS);
+        let x = rec.array_slot::<f32>(MAX_ROWS * HIDDEN);
         let count = rec.variable_in(0..=MAX_ROWS as u32);
-        let heads = rec.scratch(MAX_ROWS * HIDDEN * FLOAT);
-        let inner = rec.scratch(MAX_ROWS * INNER * FLOAT);
-        let lines = |lines| (workgroups(lines), count);
+        let heads = rec.array_scratch::<f32>(MAX_ROWS * HIDDEN);
+        let inner = rec.array_scratch::<f32>(MAX_ROWS * INNER);
 
-        // SAFETY: `model::check` has seen the weights' shapes, every buffer has room for `count`
-        // rows, and a row's pages are its sequence's own, within the cache.
-        unsafe {
-            rec.dispatch(&embed, (1, count), args![rows.read(), self.weight(model::TABLE), x])?;
-            for layer in 0..LAYERS {
-                let [gain, q, k, v, out, mlp_gain, gate, up, down] =
-                    model::layer_names(layer).map(|name| self.weight(&name));
-                rec.push_group(&format!("layer {layer}"))?;
-                // The kernels find the pages through the rows, so the cache is no argument.
+        let table = self.weights[model::TABLE].read();
+        // SAFETY: the server admits only tokens that are in the table.
+        unsafe { rec.dispatch(embed, (1, count), args![rows.read(), table, x]) }?;
+        for layer in 0..LAYERS {
+            let [gain, q, k, v, out, mlp_gain, gate, up, down] =
+                model::layer_names(layer).map(|name| &self.weights[&name]);
+            let [gain, q, k, v] = [gain, q, k, v].map(Array::read);
+            rec.push_group(&format!("layer {layer}"))?;
+            // SAFETY: `model::load` has checked the weights' shapes, every array has room for
+            // `count` rows, and a row's pages are its sequence's own, within the cache.
+            unsafe {
+                let (grid, cache) = ((Kernels::QKV_WORKGROUPS, count), uses(self.cache.write()));
                 rec.dispatch(
-                    &project_qkv,
-                    lines((HIDDEN + 2 * KEYS) / 2),
-                    args![
-                        rows.read(),
-                        layer,
-                        x.read(),
-                        gain,
-                        q,
-                        k,
-                        v,
-                        heads,
-                        uses(self.cache.write())
-                    ],
+                    project_qkv,
+                    grid,
+                    args![rows.read(), layer, x.read(), gain, q, k, v, heads, cache],
                 )?;
                 rec.dispatch(
-                    &attend,
+                    attend,
                     (HEADS, count),
                     args![rows.read(), layer, heads, uses(self.cache.read())],
                 )?;
-                rec.dispatch(
-                    &project_add,
-                    lines(HIDDEN),
-                    args![heads.read(), HIDDEN as u32, out, x],
-                )?;
-                rec.dispatch(&swiglu, lines(INNER), args![x.read(), mlp_gain, gate, up, inner])?;
-                rec.dispatch(
-                    &project_add,
-                    lines(HIDDEN),
-                    args![inner.read(), INNER as u32, down, x],
-                )?;
-                rec.pop_group()?;
             }
+            rec.launch(project_add, (heads, HIDDEN as u32, out, x, count))?;
+            rec.launch(swiglu, (x, mlp_gain, gate, up, inner, count))?;
+            rec.launch(project_add, (inner, INNER as u32, down, x, count))?;
+            rec.pop_group()?;
         }
         Ok(rec.finish()?)
     }
 
-    /// Fills the cache from the bound rows.
-    pub(crate) fn prefill(&self, layers: &CommandBuffer) -> Result<Prefill> {
+    /// Fills the cache from the rows.
+    pub(crate) fn prefill(&self, layers: &CommandBuffer) -> Result<Pass> {
         let mut rec = self.device.record_reusable();
-        let rows = rec.slot(MAX_ROWS * size_of::<Row>());
-        let x = rec.scratch(MAX_ROWS * HIDDEN * FLOAT);
+        let rows = rec.array_slot::<Row>(MAX_ROWS);
         let count = rec.variable_in(0..=MAX_ROWS as u32);
+        let x = rec.array_scratch::<f32>(MAX_ROWS * HIDDEN);
         rec.run_with(layers, args![rows, x, count])?;
-        Ok(Prefill { commands: rec.finish()?, count })
+        Ok(Pass { commands: rec.finish()?, count })
     }
 
-    /// Generates tokens for `batch` bound rows until all have ended, without the host.
-    pub(crate) fn decode(&self, layers: &CommandBuffer, batch: u32) -> Result<CommandBuffer> {
-        let [unembed, pick] = self.kernels(["unembed", "pick"])?;
-        let [gain, table] = [model::LAST_GAIN, model::TABLE].map(|name| self.weight(name));
+    /// Generates one token for each row, and moves the row on to it.
+    pub(crate) fn step(&self, layers: &CommandBuffer) -> Result<Pass> {
+        let Kernels { unembed, pick, .. } = &self.kernels;
+        let [gain, table] = [model::LAST_GAIN, model::TABLE].map(|name| &self.weights[name]);
         let mut rec = self.device.record_reusable();
-        let rows = rec.slot(MAX_ROWS * size_of::<Row>());
-        let x = rec.scratch(MAX_ROWS * HIDDEN * FLOAT);
-        let logits = rec.scratch(batch as usize * VOCABULARY * FLOAT);
-        rec.repeat_while(&self.running, MAX_TOKENS as u32, |turn| {
-            turn.run_with(layers, args![rows, x, batch])?;
-            // SAFETY: as in `layers`.
-            unsafe {
-                let lines = [workgroups(VOCABULARY), batch];
-                turn.dispatch(&unembed, lines, args![x.read(), gain, table, logits])?;
-                turn.dispatch(
-                    &pick,
-                    [1, batch],
-                    args![rows, logits.read(), self.tokens, self.running],
-                )
-            }
+        let rows = rec.array_slot::<Row>(MAX_ROWS);
+        let count = rec.variable_in(0..=MAX_BATCH as u32);
+        let x = rec.array_scratch::<f32>(MAX_ROWS * HIDDEN);
+        let logits = rec.array_scratch::<f32>(MAX_BATCH * VOCABULARY);
+        rec.run_with(layers, args![rows, x, count])?;
+        rec.launch(unembed, (x, gain, table, logits, count))?;
+        // SAFETY: `tokens` has a line for each row, and the kernel ends a row whose line is full.
+        unsafe {
+            rec.dispatch(pick, (1, count), args![rows, logits.read(), self.tokens, self.running])
+        }?;
+        Ok(Pass { commands: rec.finish()?, count })
+    }
+
+    /// Takes steps without the host, until all rows have ended or the returned variable's turns are up.
+    pub(crate) fn decode(&self, step: &Pass) -> Result<(Pass, Variable<u32>)> {
+        let mut rec = self.device.record_reusable();
+        let rows = rec.array_slot::<Row>(MAX_ROWS);
+        let count = rec.variable_in(0..=MAX_BATCH as u32);
+        let turns = rec.variable_in(0..=MAX_TOKENS as u32);
+        rec.repeat_while(&self.running, turns, |turn| {
+            turn.run_with(&step.commands, args![rows, count])
         })?;
-        Ok(rec.finish()?)
+        Ok((Pass { commands: rec.finish()?, count }, turns))
     }
-
-    fn weight(&self, name: &str) -> hal_core::Operand<'_> {
-        self.weights[name].read()
-    }
-
-    fn kernels<const N: usize>(&self, names: [&str; N]) -> Result<[Kernel; N]> {
-        let kernel = |name| self.kernels.kernel(name)?.with_workgroup_size(THREADS);
-        let kernels = names.into_iter().map(kernel).collect::<Result<Vec<_>, _>>()?;
-        Ok(kernels.try_into().expect("there is one for each name"))
-    }
-}
-
-/// Each warp computes one of a matrix's `lines`.
-pub(crate) fn workgroups(lines: usize) -> u32 {
-    lines as u32 / (THREADS / 32)
 }

@@ -1,7 +1,11 @@
 //! The model's shapes, which `llama.cu` has too, and random weights of those shapes.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, ensure};
-use hal_weights::{DataType, Weights};
+use hal_core::{Array, Device};
+use hal_weights::{Load, Weights};
+use half::bf16;
 use serde_json::json;
 
 pub(crate) const LAYERS: u32 = 30;
@@ -41,13 +45,15 @@ fn tensors() -> impl Iterator<Item = (String, &'static [usize])> {
 }
 
 /// Refuses weights that the kernels would read past.
-pub(crate) fn check(weights: &Weights) -> Result<()> {
+pub(crate) fn load(weights: &Weights, device: &Device) -> Result<BTreeMap<String, Array<bf16>>> {
+    let (mut load, mut arrays) = (Load::new(&device.queue(0)), BTreeMap::new());
     for (name, shape) in tensors() {
         let tensor = weights.tensor(&name)?;
-        let fits = tensor.data_type() == Some(DataType::BF16) && tensor.shape() == Some(shape);
-        ensure!(fits, "{name} must be bfloat16 of shape {shape:?}, as in SmolLM2-135M");
+        ensure!(tensor.shape() == Some(shape), "{name} must be {shape:?}, as in SmolLM2-135M");
+        arrays.insert(name, load.add_array(tensor)?);
     }
-    Ok(())
+    load.submit().send()?.wait()?;
+    Ok(arrays)
 }
 
 /// A safetensors file in memory. The end token is made likely, so that sequences do end.

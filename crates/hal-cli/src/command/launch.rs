@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use hal_core::{Arg, Buffer, Executable, Kernel, ScalarKind};
+use hal_core::{Arg, Buffer, Device, Kernel, ScalarKind};
 
 use crate::array::Array;
 use crate::output::{self, Output};
@@ -19,7 +19,7 @@ use crate::{device, executable, input};
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub(crate) struct Args {
-    /// PTX, a cubin, a fatbin, or one of IREE's executables for CUDA or the CPU.
+    /// PTX, a cubin, a fatbin, Triton's JSON, or one of IREE's executables for CUDA or the CPU.
     file: PathBuf,
     /// The kernel to run [default: the file's only one]
     #[arg(long, value_name = "NAME")]
@@ -88,14 +88,12 @@ enum Passed {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let path = || args.file.display().to_string();
-    let image = fs::read(&args.file).with_context(path)?;
+    let image = fs::read(&args.file).with_context(|| args.file.display().to_string())?;
     let arguments =
         args.arguments.iter().map(|spec| parse_argument(spec)).collect::<Result<Vec<_>>>()?;
     let device =
         device::open(args.device.as_deref(), &[executable::driver_for(&image)], |_| Ok(()), Ok)?;
-    // SAFETY: the user has asked for this file's code to be run.
-    let kernel = configure(args, &unsafe { device.load_trusted(&image) }.with_context(path)?)?;
+    let kernel = configure(args, load(args, &device, &image)?)?;
 
     let mut passed = Vec::new();
     let mut buffers = BTreeMap::new();
@@ -153,20 +151,38 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     Ok(say!("{name} took {time:.1?} from submission to completion ({runs})")?)
 }
 
-fn configure(args: &Args, executable: &Executable) -> Result<Kernel> {
-    let mut kernel = match (&args.kernel, executable.kernels()) {
+fn load(args: &Args, device: &Device, image: &[u8]) -> Result<Kernel> {
+    #[cfg(feature = "cuda")]
+    if args.file.extension().is_some_and(|it| it == "json") {
+        return Ok(cuda_hal::triton::load(device, &args.file)?);
+    }
+    // SAFETY: the user has asked for this file's code to be run.
+    let executable =
+        unsafe { device.load_trusted(image) }.with_context(|| args.file.display().to_string())?;
+    let kernel = match (&args.kernel, executable.kernels()) {
         (Some(name), _) => executable.kernel(name)?,
         (None, [_]) => executable.kernel_at(0)?,
         (None, _) => bail!("choose one of the file's kernels with --kernel=NAME: {executable:?}"),
     };
-    match args.block {
-        Some(size) => kernel = kernel.with_workgroup_size(size)?,
-        None => ensure!(
-            kernel.info().workgroup_size.is_some(),
-            "{:?} declares no workgroup size; give one with --block",
-            kernel.info().name
-        ),
+    // Triton's JSON beside the file applies unless the user passes the hidden arguments too.
+    #[cfg(feature = "cuda")]
+    if kernel.info().params.as_ref().is_some_and(|it| it.len() > args.arguments.len())
+        && args.file.with_extension("json").exists()
+    {
+        return Ok(cuda_hal::triton::load(device, &args.file)?);
     }
+    Ok(kernel)
+}
+
+fn configure(args: &Args, mut kernel: Kernel) -> Result<Kernel> {
+    if let Some(size) = args.block {
+        kernel = kernel.with_workgroup_size(size)?;
+    }
+    ensure!(
+        kernel.workgroup_size().is_some(),
+        "{:?} declares no workgroup size; give one with --block",
+        kernel.info().name
+    );
     if let Some(size) = args.cluster {
         kernel = kernel.with_cluster_size(size)?;
     }

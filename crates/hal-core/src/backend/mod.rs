@@ -29,7 +29,7 @@ pub use crate::ir::{
     OccupancyQueries, Region,
 };
 pub use crate::memory::retry_after_trim;
-pub use crate::record::{NativeOperation, descriptor_arg};
+pub use crate::record::{NativeOperation, descriptor_arg, variable_value};
 pub use crate::util::drop_errors::report_drop_error;
 use crate::{DeviceInfo, KernelInfo, MemoryKind, QueueOptions, Result};
 
@@ -264,6 +264,8 @@ pub struct Work<'a> {
     pub prepared: &'a (dyn Any + Send + Sync),
     /// The addresses that [`Region`]s are relative to, and the values of variables.
     pub table: &'a [u64],
+    /// A hash of the grids that variables decide, to tell which submissions launch the same ones.
+    pub grids: u64,
     /// Whether the commands must run one after another, because slots alias and
     /// [`CommandList::dependencies`] therefore does not hold.
     pub serial: bool,

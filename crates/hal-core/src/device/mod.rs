@@ -26,8 +26,8 @@ use crate::util::deferred::DeferredDrop;
 use crate::util::sync::Mutex;
 use crate::util::workers::Workers;
 use crate::{
-    Buffer, DeviceInfo, Executable, MemoryKind, MemoryStats, Pod, Priority, Queue, QueueOptions,
-    Recorder, Result, ensure, error,
+    Array, Buffer, DeviceInfo, Executable, MemoryKind, MemoryStats, Pod, Priority, Queue,
+    QueueOptions, Recorder, Result, ensure, error,
 };
 
 /// An open device: the source of buffers, executables, command buffers and queues.
@@ -213,6 +213,24 @@ impl Device {
         let buffer = self.allocate_uninit(size_of_val(data))?;
         buffer.upload(data)?;
         Ok(buffer)
+    }
+
+    /// Allocates an array in device memory that holds a copy of `data`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`upload`](Self::upload).
+    pub fn array<T: Pod>(&self, data: &[T]) -> Result<Array<T>> {
+        self.upload(data)?.typed()
+    }
+
+    /// Allocates an array of `len` zeros in device memory. For other memory, see [`Buffer::typed`].
+    ///
+    /// # Errors
+    ///
+    /// Those of [`allocate`](Self::allocate).
+    pub fn zeros<T: Pod>(&self, len: usize) -> Result<Array<T>> {
+        self.allocate(len.saturating_mul(size_of::<T>()))?.typed()
     }
 
     /// Pins host memory and wraps it as a [`MemoryKind::Pinned`] buffer, with no copy.

@@ -81,8 +81,12 @@ impl From<ElementType> for DataType {
     fn from(element: ElementType) -> Self {
         let bits = 8 * element.size() as u8;
         match element {
-            ElementType::I8 | ElementType::I32 | ElementType::I64 => Self::int(bits),
-            ElementType::U8 | ElementType::U32 | ElementType::U64 => Self::uint(bits),
+            ElementType::I8 | ElementType::I16 | ElementType::I32 | ElementType::I64 => {
+                Self::int(bits)
+            }
+            ElementType::U8 | ElementType::U16 | ElementType::U32 | ElementType::U64 => {
+                Self::uint(bits)
+            }
             ElementType::F16 | ElementType::F32 | ElementType::F64 => Self::float(bits),
             ElementType::BF16 => Self::bfloat(bits),
             ElementType::F8E4M3 => Self { code: 10, bits, lanes: 1 },

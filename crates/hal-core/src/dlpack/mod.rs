@@ -32,7 +32,7 @@ pub use self::abi::{DataType, ManagedTensor, UnversionedTensor};
 use self::abi::{MAX_RANK, Owner, READ_ONLY, RawTensor, VERSION, strides};
 use self::loan::Loan;
 pub use crate::backend::DlpackPlace;
-use crate::{Buffer, Device, MemoryKind, Result, ensure, error};
+use crate::{Array, Buffer, Device, ElementInfo, MemoryKind, Pod, Result, ensure, error};
 
 /// What DLPack promises a consumer of every tensor's data.
 const ALIGNMENT: u64 = 256;
@@ -76,6 +76,31 @@ impl Tensor {
             "a tensor of shape {shape:?} has {wanted} bytes, but the buffer has {len}"
         );
         Ok(Self { buffer, data_type, shape: shape.to_vec(), place: None })
+    }
+
+    /// A tensor over `array`, whose type gives its elements'.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`new`](Self::new), and `InvalidArgument` unless `T` is a
+    /// [number](ElementInfo::number).
+    pub fn from_array<T: Pod>(array: &Array<T>, shape: &[usize]) -> Result<Self> {
+        Self::new(array.buffer().clone(), data_type_of::<T>()?, shape)
+    }
+
+    /// Its elements, in row-major order.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` unless they are aligned `T`s.
+    pub fn array<T: Pod>(&self) -> Result<Array<T>> {
+        let (ours, wanted) = (self.data_type, ElementInfo::of::<T>());
+        ensure!(
+            ours == data_type_of::<T>()?,
+            InvalidArgument,
+            "the tensor is of {ours:?}, not `{wanted}`"
+        );
+        self.buffer.typed()
     }
 
     /// Its bytes.
@@ -280,6 +305,17 @@ impl DlpackPlace {
             || error!(Unsupported, "DLPack has no name for {kind:?} memory of {device:?}");
         device.backend().dlpack_place(kind).ok_or_else(unknown)
     }
+}
+
+fn data_type_of<T: Pod>() -> Result<DataType> {
+    let element = ElementInfo::of::<T>();
+    let unknown = || {
+        error!(
+            InvalidArgument,
+            "DLPack has no type for `{element}` (`f16` and `bf16` need hal-core's feature `half`)"
+        )
+    };
+    element.number().map(DataType::from).ok_or_else(unknown)
 }
 
 fn byte_len(data_type: DataType, shape: &[usize]) -> Result<usize> {

@@ -20,6 +20,8 @@ pub enum Reduction {
 pub enum ElementType {
     I8,
     U8,
+    I16,
+    U16,
     I32,
     U32,
     I64,
@@ -37,7 +39,7 @@ impl ElementType {
     pub fn size(self) -> usize {
         match self {
             Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
-            Self::F16 | Self::BF16 => 2,
+            Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 => 8,
         }

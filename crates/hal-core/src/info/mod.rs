@@ -3,6 +3,7 @@
 mod device;
 mod dlpack;
 mod element;
+mod element_info;
 mod kernel;
 mod memory;
 mod queue;
@@ -11,6 +12,7 @@ mod uri;
 pub use device::{DeviceInfo, Features, Limits};
 pub use dlpack::DlpackPlace;
 pub use element::{ElementType, Reduction};
+pub use element_info::ElementInfo;
 pub use kernel::{KernelInfo, Occupancy, Param, ParamUse, ScalarKind, SourceLocation};
 #[cfg(unix)]
 pub use memory::Permission;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{
     CommandList, DispatchOp, Grid, Group, Indices, NativeOp, Node, Op, Patch, Patched, Region,
-    Stored, collectives,
+    Stored, VariableId, collectives,
 };
 use crate::ir::kernel::Configured;
 use crate::{Result, ScalarKind, ensure, error};
@@ -78,6 +78,11 @@ impl Builder {
         at
     }
 
+    /// Keeps the last value among the next dispatch's own, for its contract, but does not pass it.
+    pub(crate) fn withhold_argument(&mut self) {
+        self.list.arguments.pop();
+    }
+
     /// Changes the next dispatch's values, from byte `at` on.
     pub(crate) fn overwrite_value(&mut self, at: usize, bytes: &[u8]) {
         self.list.values[self.next.values + at..][..bytes.len()].copy_from_slice(bytes);
@@ -126,8 +131,14 @@ impl Builder {
         }
     }
 
-    pub(crate) fn native(&mut self, name: &str, payload: Arc<dyn Any + Send + Sync>) {
-        let native = self.add_native(NativeOp { name: name.into(), payload });
+    /// A native operation, whose last operands are `variables`.
+    pub(crate) fn native(
+        &mut self,
+        name: &str,
+        payload: Arc<dyn Any + Send + Sync>,
+        variables: Box<[VariableId]>,
+    ) {
+        let native = self.add_native(NativeOp { name: name.into(), payload, variables });
         self.push(Op::Native { native, is_collective: false });
     }
 

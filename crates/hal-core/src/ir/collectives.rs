@@ -43,7 +43,11 @@ pub(crate) fn lower(list: &mut CommandList, channels: &mut Vec<Arc<dyn Channel>>
         }
         let name = if ops.len() == 1 { first.name } else { "collectives" };
         let payload = first.channel.clone().lower(CollectiveGroup::new(ops))?;
-        lowered.lowered_collectives(NativeOp { name: name.into(), payload: payload.into() });
+        lowered.lowered_collectives(NativeOp {
+            name: name.into(),
+            payload: payload.into(),
+            variables: Box::default(),
+        });
         add_once(channels, &first.channel);
     }
     *list = lowered.finish();

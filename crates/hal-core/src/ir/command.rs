@@ -3,7 +3,10 @@
 use std::any::Any;
 use std::fmt;
 
-use super::{CommandList, DispatchOp, Grid, Kernel, NativeOp, Op, Patch, Region, Stored};
+use super::kernel::Configured;
+use super::{
+    CommandList, DispatchOp, Grid, Kernel, NativeOp, Op, Patch, Region, Stored, VariableId,
+};
 use crate::ScalarKind;
 
 impl CommandList {
@@ -17,11 +20,14 @@ impl CommandList {
             Op::Barrier | Op::Join => Command::Barrier,
             Op::Timestamp => Command::Timestamp { target: regions[0] },
             Op::Native { native, is_collective } => {
-                let NativeOp { name, payload } = &self.natives[native as usize];
+                let NativeOp { name, payload, variables: names } = &self.natives[native as usize];
+                let (operands, variables) = regions.split_at(regions.len() - names.len());
                 Command::Native(Native {
                     name,
                     payload: &**payload,
-                    operands: regions,
+                    operands,
+                    variables,
+                    names,
                     is_collective,
                 })
             }
@@ -54,7 +60,8 @@ impl CommandList {
             name: &kernel.info.name,
             kernel: &*kernel.backend,
             launch: &kernel.launch,
-            grid,
+            grid: kernel.in_workgroups(grid),
+            configured: kernel,
             arguments: &self.arguments[op.arguments.range()],
             regions: self.regions(index),
             values: &self.values[op.values.range()],
@@ -144,6 +151,7 @@ pub struct Dispatch<'a> {
     /// How many workgroups to run: within the device's limits, and not zero unless
     /// [`resolve`](Self::resolve) has made it so.
     pub grid: [u32; 3],
+    pub(super) configured: &'a Configured,
     pub(super) arguments: &'a [Stored],
     pub(super) regions: &'a [Region],
     pub(super) values: &'a [u8],
@@ -152,7 +160,7 @@ pub struct Dispatch<'a> {
 
 impl<'a> Dispatch<'a> {
     /// The arguments, which match the kernel's parameters where those are known.
-    pub fn arguments(&self) -> impl ExactSizeIterator<Item = Argument<'a>> + use<'a> {
+    pub fn arguments(&self) -> impl ExactSizeIterator<Item = Argument<'a>> + Clone + use<'a> {
         let Self { regions, values, .. } = *self;
         self.arguments.iter().map(move |argument| match *argument {
             Stored::Buffer(region) => Argument::Buffer(regions[region as usize]),
@@ -203,6 +211,9 @@ pub struct Native<'a> {
     pub payload: &'a (dyn Any + Send + Sync),
     /// The bytes it touches, in the order declared.
     pub operands: &'a [Region],
+    /// The variables that it reads, as regions of no bytes.
+    pub variables: &'a [Region],
+    pub(crate) names: &'a [VariableId],
     /// Whether a channel made it, so that other ranks take part.
     pub is_collective: bool,
 }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use super::{Access, Launch};
-use crate::{DeviceInfo, KernelInfo, Limits, Occupancy, Result, ensure, error};
+use crate::{DeviceInfo, Error, KernelInfo, Limits, Occupancy, Result, ensure, error};
 
 /// An entry point, which the backend downcasts when it meets it in a [`Dispatch`](super::Dispatch).
 pub trait Kernel: Any + Send + Sync {
@@ -59,6 +59,12 @@ pub trait OccupancyQueries {
 pub(crate) struct Configured {
     pub(crate) backend: Arc<dyn Kernel>,
     pub(crate) launch: Launch,
+    /// Workgroups for each one that a user's grid counts: 1, or the cluster's size.
+    pub(crate) grid_scale: [u32; 3],
+    /// For each hidden last parameter, the bytes of scratch memory that a workgroup needs.
+    pub(crate) scratch: Vec<usize>,
+    /// With one, the kernel is [declared](crate::Kernel::declare).
+    pub(crate) contract: Option<Arc<Contract>>,
     // Copies, so that recording a dispatch calls into no backend.
     pub(crate) info: KernelInfo,
     max_grid: [u32; 3],
@@ -67,6 +73,35 @@ pub(crate) struct Configured {
     pub(crate) max_workgroups: Result<Option<u32>>,
     /// After `backend`, so that what a kernel holds of a user's is dropped with this.
     _executable: Arc<dyn Any + Send + Sync>,
+}
+
+/// Checks the arguments of a declared kernel, and gives its grid.
+pub(crate) type Contract = dyn Fn(Given<'_>) -> Result<[u32; 3]> + Send + Sync;
+
+/// What a contract knows of a launch's arguments, in their order.
+#[derive(Debug)]
+pub struct Given<'a> {
+    /// The bytes of all its values, with no padding.
+    pub(crate) values: &'a [u8],
+    /// How many bytes each array has.
+    pub(crate) arrays: &'a [usize],
+}
+
+/// Refuses a declared kernel's `arrays`, each with its parameter, if a written one overlaps another.
+pub(crate) fn check_apart<A: Copy>(
+    mut arrays: impl Iterator<Item = (usize, A, Access)> + Clone,
+    overlap: impl Fn(A, A) -> bool,
+) -> Result<()> {
+    while let Some((first, array, access)) = arrays.next() {
+        for (second, other, other_access) in arrays.clone() {
+            ensure!(
+                !((access.writes() || other_access.writes()) && overlap(array, other)),
+                InvalidArgument,
+                "parameters {first} and {second} overlap, and one is written"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// The workgroup size of a kernel that has not been given one.
@@ -110,6 +145,9 @@ impl Configured {
         let configured = Self {
             backend: backend.into(),
             launch: declared(info),
+            grid_scale: [1; 3],
+            scratch: Vec::new(),
+            contract: None,
             info: info.clone(),
             max_grid: device.limits.grid,
             max_workgroups: Ok(None),
@@ -128,6 +166,24 @@ impl Configured {
         Ok(Arc::new(self))
     }
 
+    /// Says that `error` is about this kernel.
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        error.context(format_args!("kernel {:?}", self.info.name))
+    }
+
+    /// The workgroups of a grid that a user gave. An axis that overflows is past every limit.
+    #[inline]
+    pub(crate) fn in_workgroups(&self, grid: [u32; 3]) -> [u32; 3] {
+        std::array::from_fn(|axis| grid[axis].saturating_mul(self.grid_scale[axis]))
+    }
+
+    /// The bytes of each hidden argument for a `grid` of workgroups.
+    pub(crate) fn scratch_lens(&self, grid: [u32; 3]) -> impl Iterator<Item = usize> {
+        let times = |len: usize, count: u32| len.saturating_mul(count as usize);
+        self.scratch.iter().map(move |&each| grid.into_iter().fold(each, times))
+    }
+
+    /// `grid` counts workgroups.
     pub(crate) fn check_grid(&self, grid: [u32; 3]) -> Result<()> {
         if grid.contains(&0) {
             return Ok(());

@@ -20,6 +20,7 @@ mod hazards;
 pub(crate) mod kernel;
 mod patch;
 mod region;
+mod variable_grids;
 
 use std::any::Any;
 use std::fmt;
@@ -30,13 +31,15 @@ pub(crate) use self::builder::Builder;
 pub use self::channel::{Channel, CollectiveCall, CollectiveGroup, CollectiveOp};
 pub use self::command::{Argument, Branch, Command, Dispatch, Launch, Loop, Native};
 pub use self::dependencies::Order;
+pub(crate) use self::kernel::Given;
 pub use self::kernel::{GlobalUse, Kernel, OccupancyQueries};
 pub use self::patch::Descriptor;
-pub(crate) use self::patch::{Patch, Patched, VariableGrid};
+pub(crate) use self::patch::{Patch, Patched};
 pub use self::region::{Access, Extent, Region};
-pub(crate) use self::region::{REPORTS, Word};
+pub(crate) use self::region::{REPORTS, VariableId, Word};
+pub(crate) use self::variable_grids::VariableGrids;
 use crate::ir::kernel::Configured;
-use crate::{Result, ScalarKind};
+use crate::{Result, ScalarKind, error};
 
 /// Commands in program order, with the dependencies between them.
 ///
@@ -122,17 +125,41 @@ impl CommandList {
         self.bodies.iter().for_each(|body| body.for_each_command(visit));
     }
 
-    /// Calls `check` with the source and the target of each copy, bodies included.
-    pub(crate) fn try_for_each_copy(
+    /// Refuses a copy or a declared kernel, in bodies too, that writes bytes of another of its
+    /// operands. `locate` gives a region's memory and its bytes there, if it could be shared.
+    pub(crate) fn check_apart<Memory: PartialEq>(
         &self,
-        check: &mut impl FnMut(Region, Region) -> Result<()>,
+        locate: &impl Fn(Region) -> Option<(Memory, Range<usize>)>,
     ) -> Result<()> {
+        let overlap = |first, second| {
+            let ((first, from), (second, to)) = locate(first).zip(locate(second))?;
+            (first == second && from.start.max(to.start) < from.end.min(to.end))
+                .then_some((from, to))
+        };
         for index in 0..self.len() {
-            if let (Op::Copy, &[source, target]) = (self.op(index), self.regions(index)) {
-                check(source, target)?;
+            match (self.op(index), self.regions(index)) {
+                (Op::Copy, &[source, target]) => {
+                    if let Some((from, to)) = overlap(source, target) {
+                        return Err(error!(
+                            InvalidArgument,
+                            "a copy's source {from:?} overlaps its target {to:?}"
+                        ));
+                    }
+                }
+                (Op::Dispatch(op), _) if self.kernel(op.kernel).contract.is_some() => {
+                    let dispatch = self.dispatch(index, op, [1; 3]);
+                    let arrays =
+                        dispatch.arguments().enumerate().filter_map(|(place, it)| match it {
+                            Argument::Buffer(region) => Some((place, region, region.access)),
+                            Argument::Value(_) => None,
+                        });
+                    kernel::check_apart(arrays, |first, second| overlap(first, second).is_some())
+                        .map_err(|it| dispatch.configured.blame(it))?;
+                }
+                _ => {}
             }
         }
-        self.bodies.iter().try_for_each(|body| body.try_for_each_copy(check))
+        self.bodies.iter().try_for_each(|body| body.check_apart(locate))
     }
 
     /// How many commands there are, bodies included.
@@ -269,6 +296,8 @@ enum Stored {
 struct NativeOp {
     name: Box<str>,
     payload: Arc<dyn Any + Send + Sync>,
+    /// What it calls the variables that are its last regions.
+    variables: Box<[VariableId]>,
 }
 
 /// Commands that the user has named, with [`Recorder::push_group`](crate::Recorder::push_group).

@@ -6,9 +6,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{CommandList, Dispatch, DispatchOp, Grid, Op, Word};
+use smallvec::SmallVec;
+
+use super::{Argument, CommandList, Dispatch, DispatchOp, Given, Grid, Op, Region, Word};
 use crate::Result;
-use crate::ir::kernel::Configured;
 
 #[derive(Clone)]
 pub(crate) struct Patch {
@@ -62,22 +63,50 @@ impl<'a> Dispatch<'a> {
         if self.patches.is_empty() {
             return Ok(Dispatch { ..*self });
         }
+        let grid = self.apply(|region| region.word(table), storage)?;
+        for Patch { region, into } in self.patches {
+            if let Patched::Descriptor { at, descriptor } = into {
+                let address = self.regions[*region as usize].word(table).0;
+                descriptor.write(address, &mut storage[*at..][..descriptor.size()])?;
+            }
+        }
+        Ok(Dispatch { grid, values: storage, patches: &[], ..*self })
+    }
+
+    /// Puts its values in `storage`, with the `word` of each patch's region, and returns its grid.
+    pub(super) fn apply(
+        &self,
+        word: impl Fn(&Region) -> Word,
+        storage: &mut Vec<u8>,
+    ) -> Result<[u32; 3]> {
         storage.clear();
         storage.extend_from_slice(self.values);
         let mut grid = self.grid;
         for Patch { region, into } in self.patches {
-            let word = self.regions[*region as usize].word(table);
-            match into {
-                &Patched::Value { at, len } => {
-                    storage[at..at + len].copy_from_slice(&word.bytes()[..len]);
+            let word = word(&self.regions[*region as usize]);
+            match *into {
+                Patched::Value { at, len } => {
+                    storage[at..at + len].copy_from_slice(&word.bytes()[..len])
                 }
-                Patched::Descriptor { at, descriptor } => {
-                    descriptor.write(word.0, &mut storage[*at..][..descriptor.size()])?;
+                Patched::Grid { axis, divisor } => {
+                    grid[axis] = grid[axis].saturating_mul(word.count().div_ceil(divisor))
                 }
-                &Patched::Grid { axis, divisor } => grid[axis] = word.count().div_ceil(divisor),
+                Patched::Descriptor { .. } => {}
             }
         }
-        Ok(Dispatch { grid, values: storage, patches: &[], ..*self })
+        let Some(contract) = &self.configured.contract else { return Ok(grid) };
+        let arrays = self.arguments().filter_map(|argument| match argument {
+            Argument::Buffer(region) => Some(region.len),
+            Argument::Value(_) => None,
+        });
+        let arrays = &arrays.collect::<SmallVec<[_; 16]>>();
+        contract(Given { values: storage, arrays }).map(|grid| self.configured.in_workgroups(grid))
+    }
+
+    /// Whether variables decide its grid.
+    pub fn has_variable_grid(&self) -> bool {
+        let is_computed = self.configured.contract.is_some();
+        self.patches.iter().any(|patch| is_computed || matches!(patch.into, Patched::Grid { .. }))
     }
 }
 
@@ -87,85 +116,25 @@ impl CommandList {
         let mut list = Self { reusable: false, ..self.clone() };
         for node in &mut list.nodes {
             if let Op::Dispatch(op @ DispatchOp { grid: Grid::Indirect, .. }) = &mut node.op {
-                self.kernel(op.kernel).check_named_grid(counts)?;
+                let kernel = self.kernel(op.kernel);
+                kernel.check_grid(kernel.in_workgroups(counts)).map_err(|it| kernel.blame(it))?;
                 op.grid = Grid::Direct(counts);
             }
         }
         Ok(list)
     }
 
-    /// The grid of `op`, if every submission has the same.
-    pub(crate) fn fixed_grid(&self, op: DispatchOp) -> Option<[u32; 3]> {
-        let is_grid = |patch: &Patch| matches!(patch.into, Patched::Grid { .. });
-        match op.grid {
-            Grid::Direct(grid) if !self.patches[op.patches.range()].iter().any(is_grid) => {
-                Some(grid)
+    /// The grid of command `index`, if that is a dispatch and every submission has the same.
+    pub(crate) fn fixed_grid(&self, index: usize) -> Option<[u32; 3]> {
+        self.direct_dispatch(index).filter(|it| !it.has_variable_grid()).map(|it| it.grid)
+    }
+
+    pub(super) fn direct_dispatch(&self, index: usize) -> Option<Dispatch<'_>> {
+        match self.op(index) {
+            Op::Dispatch(op @ DispatchOp { grid: Grid::Direct(grid), .. }) => {
+                Some(self.dispatch(index, op, grid))
             }
             _ => None,
         }
-    }
-}
-
-/// A grid that has to be checked for each submission.
-pub(crate) struct VariableGrid {
-    kernel: Arc<Configured>,
-    axes: [Axis; 3],
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Axis {
-    Fixed(u32),
-    Variable { entry: usize, divisor: u32 },
-}
-
-impl VariableGrid {
-    /// Those of `list`, of which any that are alike count once.
-    pub(crate) fn all_of(list: &CommandList) -> Vec<Self> {
-        let mut grids = Vec::new();
-        if list.has_patches() {
-            list.for_each_command(&mut |list, index| grids.extend(Self::of(list, index)));
-        }
-        let key = |grid: &Self| (Arc::as_ptr(&grid.kernel), grid.axes);
-        grids.sort_by_key(key);
-        grids.dedup_by_key(|grid| key(grid));
-        grids
-    }
-
-    fn of(list: &CommandList, index: usize) -> Option<Self> {
-        let Op::Dispatch(op @ DispatchOp { grid: Grid::Direct(grid), .. }) = list.op(index) else {
-            return None;
-        };
-        let mut axes = grid.map(Axis::Fixed);
-        for patch in &list.patches[op.patches.range()] {
-            if let Patched::Grid { axis, divisor } = patch.into {
-                let entry = list.regions(index)[patch.region as usize].entry();
-                axes[axis] = Axis::Variable { entry, divisor };
-            }
-        }
-        let kernel = &list.kernels[op.kernel as usize];
-        (axes != grid.map(Axis::Fixed)).then(|| Self { kernel: kernel.clone(), axes })
-    }
-
-    /// The table entries that it depends on.
-    pub(crate) fn entries(&self) -> impl Iterator<Item = usize> {
-        self.axes.into_iter().filter_map(|axis| match axis {
-            Axis::Fixed(_) => None,
-            Axis::Variable { entry, .. } => Some(entry),
-        })
-    }
-
-    /// Checks the grid that results from the `word` of each table entry.
-    pub(crate) fn check(&self, word: impl Fn(usize) -> Word) -> Result<()> {
-        self.kernel.check_named_grid(self.axes.map(|axis| match axis {
-            Axis::Fixed(count) => count,
-            Axis::Variable { entry, divisor } => word(entry).count().div_ceil(divisor),
-        }))
-    }
-}
-
-impl Configured {
-    fn check_named_grid(&self, grid: [u32; 3]) -> Result<()> {
-        let name = &self.info.name;
-        self.check_grid(grid).map_err(|error| error.context(format_args!("kernel {name:?}")))
     }
 }

@@ -67,6 +67,16 @@ impl Region {
     }
 }
 
+/// Names a variable among those of all recorders.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct VariableId {
+    pub(crate) recorder: u64,
+    /// Its place among its recorder's variables.
+    pub(crate) index: u32,
+    pub(crate) size: u8,
+    pub(crate) kind: Option<crate::ScalarKind>,
+}
+
 /// One entry of a table: an address, or a variable's bytes with zeros after them.
 #[derive(Clone, Copy)]
 pub(crate) struct Word(pub(crate) u64);

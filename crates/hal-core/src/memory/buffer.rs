@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
-use super::{Allocation, Mapping, MemoryKind};
+use super::{Allocation, Mapping, MemoryKind, Target};
 use crate::ir::Access;
 use crate::{Device, Operand, Pod, Result, ensure, error};
 
@@ -70,7 +70,10 @@ impl Buffer {
     ///
     /// `OutOfRange` unless the range is within the buffer.
     pub fn slice(&self, bytes: impl RangeBounds<usize>) -> Result<Buffer> {
-        Ok(Self { allocation: self.allocation.clone(), range: sub_range(&self.range, bytes)? })
+        Ok(Self {
+            allocation: self.allocation.clone(),
+            range: sub_range(&self.range, bytes, "bytes")?,
+        })
     }
 
     /// The device address of its first byte, for other libraries. It is valid while this handle
@@ -100,7 +103,7 @@ impl Buffer {
 
     /// Declares that a command writes this buffer, and may read it. That is also the default.
     pub fn write(&self) -> Operand<'_> {
-        self.into()
+        Operand::new(Target::Buffer(self))
     }
 
     /// Declares that a command replaces this buffer's contents, and does not depend on them.
@@ -205,6 +208,7 @@ impl Buffer {
 pub(crate) fn sub_range(
     whole: &Range<usize>,
     part: impl RangeBounds<usize>,
+    units: &str,
 ) -> Result<Range<usize>> {
     let len = whole.len();
     let start = match part.start_bound() {
@@ -220,7 +224,7 @@ pub(crate) fn sub_range(
     ensure!(
         start <= end && end <= len,
         OutOfRange,
-        "bytes {start}..{end} are not within {len} bytes"
+        "{units} {start}..{end} are not within {len} {units}"
     );
     Ok(whole.start + start..whole.start + end)
 }

@@ -1,6 +1,7 @@
 //! Buffers, the pools behind them, and who may touch their bytes when.
 
 mod allocation;
+mod array;
 mod buffer;
 pub(crate) mod claims;
 mod failed;
@@ -11,6 +12,7 @@ mod scratch;
 mod usage;
 
 pub(crate) use allocation::{Allocation, Backing, Unpooled, overlap};
+pub use array::{Array, ArraySlot, AsBuffer, Holds};
 pub use buffer::Buffer;
 pub(crate) use buffer::sub_range;
 pub(crate) use claims::StandingClaims;

@@ -2,9 +2,9 @@
 
 use std::ops::{Range, RangeBounds};
 
-use crate::ir::Access;
+use crate::ir::{Access, VariableId};
 use crate::memory::sub_range;
-use crate::{Buffer, Result};
+use crate::{Buffer, ElementInfo, Result};
 
 /// A stand-in for memory that each submission supplies: a buffer that it
 /// [binds](crate::Submission::bind) to a [`Recorder::slot`](crate::Recorder::slot), or its
@@ -34,7 +34,7 @@ impl Slot {
     ///
     /// `OutOfRange` unless they lie within the slot.
     pub fn slice(self, bytes: impl RangeBounds<usize>) -> Result<Slot> {
-        let Range { start, end } = sub_range(&(self.start..self.end), bytes)?;
+        let Range { start, end } = sub_range(&(self.start..self.end), bytes, "bytes")?;
         Ok(Self { start, end, ..self })
     }
 
@@ -59,28 +59,40 @@ impl Slot {
     }
 }
 
-/// A [`Buffer`] or a [`Slot`], and whether a command may write it.
+/// A buffer, an array or a slot, and whether a command may write it. For a native operation, it may
+/// also be a [variable](crate::Variable::read).
 #[derive(Clone, Copy, Debug)]
 pub struct Operand<'a> {
     pub(crate) target: Target<'a>,
     pub(crate) access: Access,
+    /// The type of its elements, if it is an array.
+    pub(crate) element: Option<ElementInfo>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Target<'a> {
     Buffer(&'a Buffer),
     Slot(Slot),
+    Variable(VariableId),
 }
 
 impl<'a> Operand<'a> {
-    /// Refuses a slot.
+    pub(crate) fn new(target: Target<'a>) -> Self {
+        Self { target, access: Access::Write, element: None }
+    }
+
+    /// Refuses anything else.
     pub(crate) fn buffer(&self) -> Result<(&'a Buffer, Access)> {
         match self.target {
             Target::Buffer(buffer) => Ok((buffer, self.access)),
-            Target::Slot(_) => {
-                Err(crate::error!(InvalidArgument, "a buffer is wanted, not a slot"))
+            _ => {
+                Err(crate::error!(InvalidArgument, "a buffer is wanted, not a slot or a variable"))
             }
         }
+    }
+
+    pub(crate) fn with_element(self, element: Option<ElementInfo>) -> Self {
+        Self { element, ..self }
     }
 
     pub(crate) fn with_access(self, access: Access) -> Self {
@@ -92,6 +104,7 @@ impl<'a> Operand<'a> {
         match self.target {
             Target::Buffer(buffer) => buffer.range.clone(),
             Target::Slot(slot) => slot.start..slot.end,
+            Target::Variable(_) => 0..0,
         }
     }
 
@@ -101,29 +114,22 @@ impl<'a> Operand<'a> {
 
     /// Whether the two share a byte, as far as is known before slots are bound.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        self.has_memory_of(other) && crate::memory::overlap(&self.range(), &other.range())
+        self.memory() == other.memory() && crate::memory::overlap(&self.range(), &other.range())
     }
 
-    /// Whether the two are of one allocation or one slot.
-    pub(crate) fn has_memory_of(&self, other: &Self) -> bool {
-        match (self.target, other.target) {
-            (Target::Buffer(a), Target::Buffer(b)) => {
-                std::sync::Arc::ptr_eq(&a.allocation, &b.allocation)
-            }
-            (Target::Slot(a), Target::Slot(b)) => a.entry == b.entry,
-            _ => false,
-        }
-    }
-}
-
-impl<'a> From<&'a Buffer> for Operand<'a> {
-    fn from(buffer: &'a Buffer) -> Self {
-        Self { target: Target::Buffer(buffer), access: Access::Write }
+    /// Tells its allocation or slot from all others.
+    pub(crate) fn memory(&self) -> (bool, usize) {
+        let number = match self.target {
+            Target::Buffer(buffer) => std::sync::Arc::as_ptr(&buffer.allocation).addr(),
+            Target::Slot(slot) => slot.entry as usize,
+            Target::Variable(variable) => variable.index as usize,
+        };
+        (matches!(self.target, Target::Buffer(_)), number)
     }
 }
 
 impl From<Slot> for Operand<'_> {
     fn from(slot: Slot) -> Self {
-        Self { target: Target::Slot(slot), access: Access::Write }
+        Self::new(Target::Slot(slot))
     }
 }

@@ -21,10 +21,10 @@ pub(crate) struct Touch {
 pub(crate) enum Toucher {
     /// A fill, a copy, a collective or the host, which touches every byte that it names.
     Transfer,
-    /// A native operation, which may leave some alone.
-    Native,
-    /// A kernel, which may even name bytes that are not backed.
-    Kernel,
+    /// A native operation or a declared kernel, which may leave some alone.
+    Code,
+    /// Any other kernel, which may even name bytes that are not backed.
+    Dispatch,
 }
 
 /// It is read and changed under its [device's lock](crate::schedule::DeviceState::lock), wherever
@@ -190,7 +190,7 @@ impl Rules {
             FailedPrecondition,
             "the buffer is read-only: a kernel must declare it with `read()`"
         );
-        let needs_backing = touch.by != Toucher::Kernel && !touch.range.is_empty();
+        let needs_backing = touch.by != Toucher::Dispatch && !touch.range.is_empty();
         match self.backed {
             Some(backed) if needs_backing && touch.range.end > backed => Err(error!(
                 OutOfRange,

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::Executable;
 use crate::ir::kernel::{Configured, UNSET, check_has_workgroup_size, queries};
-use crate::ir::{Access, GlobalUse, Launch};
-use crate::{Buffer, Device, KernelInfo, Occupancy, Result, ensure};
+use crate::ir::{Access, GlobalUse};
+use crate::{Buffer, Device, KernelInfo, Occupancy, Param, Result, ensure, error};
 
 /// An entry point of an [`Executable`](crate::Executable), with the shape of its workgroups.
 ///
@@ -81,6 +81,11 @@ impl Kernel {
         &self.configured.info
     }
 
+    /// The threads along each axis of a workgroup, unless it has been given none.
+    pub fn workgroup_size(&self) -> Option<[u32; 3]> {
+        Some(self.configured.launch.workgroup_size).filter(|&size| size != UNSET)
+    }
+
     /// This kernel with `size` threads along each axis of a workgroup.
     ///
     /// # Errors
@@ -96,7 +101,7 @@ impl Kernel {
             InvalidArgument,
             "kernel {name:?}: workgroup size {size:?} is empty"
         );
-        self.with(|launch| launch.workgroup_size = size)
+        self.with(|kernel| kernel.launch.workgroup_size = size)
     }
 
     /// This kernel with `bytes` of dynamic shared memory per workgroup.
@@ -108,7 +113,7 @@ impl Kernel {
     ///
     /// `OutOfRange` past what the device has left beside the kernel's static shared memory.
     pub fn with_shared_memory(&self, bytes: u32) -> Result<Self> {
-        self.with(|launch| launch.shared_memory = bytes)
+        self.with(|kernel| kernel.launch.shared_memory = bytes)
     }
 
     /// This kernel with its workgroups gathered in clusters of `size`.
@@ -120,7 +125,7 @@ impl Kernel {
     ///
     /// `InvalidArgument` if an axis is zero, and `OutOfRange` past the device's limit.
     pub fn with_cluster_size(&self, size: impl Dimensions) -> Result<Self> {
-        self.with(|launch| launch.cluster_size = Some(size.xyz()))
+        self.with(|kernel| kernel.launch.cluster_size = Some(size.xyz()))
     }
 
     /// This kernel, allowed to start before the kernel it depends on has finished.
@@ -134,7 +139,7 @@ impl Kernel {
     /// Only if the backend refuses the kernel's shape with it.
     #[doc(alias = "programmatic dependent launch")]
     pub fn with_early_launch(&self) -> Result<Self> {
-        self.with(|launch| launch.early = true)
+        self.with(|kernel| kernel.launch.early = true)
     }
 
     /// This kernel with all workgroups of a dispatch running at once, so that they may wait for
@@ -176,7 +181,44 @@ impl Kernel {
             "kernel {:?}: this device has no cooperative launch",
             self.info().name
         );
-        self.with(|launch| launch.cooperative = true)
+        self.with(|kernel| kernel.launch.cooperative = true)
+    }
+
+    /// This kernel with grids that count whole clusters, as Triton's do.
+    ///
+    /// # Errors
+    ///
+    /// `FailedPrecondition` if it has no cluster size.
+    pub fn with_grid_in_clusters(&self) -> Result<Self> {
+        let missing =
+            || self.configured.blame(error!(FailedPrecondition, "it has no cluster size"));
+        let size = self.configured.launch.cluster_size.ok_or_else(missing)?;
+        self.with(|kernel| kernel.grid_scale = size)
+    }
+
+    /// This kernel with its last parameter hidden. Each dispatch passes
+    /// [scratch](crate::Recorder::scratch) memory there: `bytes` for each of its workgroups.
+    ///
+    /// With variables in the grid, that is sized for their [upper bounds](crate::Recorder::variable_in).
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` unless the last parameter can be a pointer.
+    pub fn with_scratch_parameter(&self, bytes: usize) -> Result<Self> {
+        let last = self.info().params.as_ref().map(|params| params.last());
+        ensure!(
+            matches!(last, None | Some(Some(Param::Buffer { .. } | Param::Word))),
+            InvalidArgument,
+            "kernel {:?}: it has no last parameter that could point to scratch memory",
+            self.info().name
+        );
+        self.with(|Configured { info, scratch, .. }| {
+            scratch.insert(0, bytes);
+            if let Some(params) = &mut info.params {
+                params.pop();
+                info.param_uses.truncate(params.len());
+            }
+        })
     }
 
     /// How many workgroups of this size, shared memory and cluster size run at once.
@@ -188,10 +230,10 @@ impl Kernel {
     #[doc(alias = "cuOccupancyMaxActiveBlocksPerMultiprocessor")]
     #[doc(alias = "cuOccupancyMaxActiveClusters")]
     pub fn occupancy(&self) -> Result<Occupancy> {
-        let Configured { backend, launch, info, .. } = &*self.configured;
+        let Configured { backend, launch, .. } = &*self.configured;
         let occupancy = check_has_workgroup_size(launch)
             .and_then(|()| queries(&**backend)?.occupancy(self.device().info(), launch));
-        occupancy.map_err(|error| error.context(format_args!("kernel {:?}", info.name)))
+        occupancy.map_err(|error| self.configured.blame(error))
     }
 
     /// The threads per workgroup with which the most threads run at once, given the kernel's
@@ -209,9 +251,9 @@ impl Kernel {
         }
     }
 
-    fn with(&self, change: impl FnOnce(&mut Launch)) -> Result<Self> {
+    pub(crate) fn with(&self, change: impl FnOnce(&mut Configured)) -> Result<Self> {
         let mut configured = Configured::clone(&self.configured);
-        change(&mut configured.launch);
+        change(&mut configured);
         Ok(Self { configured: configured.checked(self.device().info())?, ..self.clone() })
     }
 

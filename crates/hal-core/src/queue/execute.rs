@@ -10,7 +10,7 @@ use crate::memory::Scratch;
 use crate::record::{Assignment, OnDevice, REPORT, Segment, Source, Step, Values};
 use crate::schedule::{Action, Admission, Enqueuer, HEAVY, Issued, Need, Stage};
 use crate::trace::Zones;
-use crate::{Buffer, CommandBuffer, ErrorKind, MemoryKind, Result, Timepoint};
+use crate::{AsBuffer, Buffer, CommandBuffer, ErrorKind, MemoryKind, Result, Timepoint};
 
 pub(super) struct Execute {
     commands: CommandBuffer,
@@ -19,6 +19,8 @@ pub(super) struct Execute {
     bindings: SmallVec<[Buffer; 4]>,
     assignments: Vec<Assignment>,
     values: Values,
+    /// A hash of the grids that those make.
+    grids: u64,
     serial: bool,
     channels_begun: usize,
     reports: Option<Buffer>,
@@ -48,6 +50,7 @@ impl Execute {
             bindings: SmallVec::new(),
             assignments: Vec::new(),
             values: Values::new(),
+            grids: 0,
             serial: false,
             channels_begun: 0,
             reports: None,
@@ -64,8 +67,10 @@ impl Execute {
         Self { purpose: Purpose::WarmUp, assignments, ..Self::new(commands, queue) }
     }
 
-    pub(super) fn bind(&mut self, buffer: &Buffer) {
-        self.bindings.push(buffer.clone());
+    pub(super) fn bind(&mut self, memory: &impl AsBuffer) -> Result<()> {
+        self.commands.0.table.check_element(self.bindings.len(), memory.element())?;
+        self.bindings.push(memory.as_buffer().clone());
+        Ok(())
     }
 
     pub(super) fn set(&mut self, assignment: Assignment) {
@@ -171,6 +176,7 @@ impl Execute {
             commands: list,
             prepared: prepared.as_deref().expect("only an indirect dispatch is not prepared"),
             table,
+            grids: self.grids,
             serial: self.serial,
             counters: &recorded.counters,
         };
@@ -242,7 +248,7 @@ impl Action for Execute {
     fn check(&mut self) -> Result<()> {
         self.serial = self.commands.0.check_bindings(&self.bindings)?;
         if self.commands.0.table.has_variables() || !self.assignments.is_empty() {
-            self.values = self.commands.0.check_assignments(&self.assignments)?;
+            (self.values, self.grids) = self.commands.0.check_assignments(&self.assignments)?;
         }
         Ok(())
     }

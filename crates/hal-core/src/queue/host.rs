@@ -10,7 +10,7 @@ use super::{Queue, Readback, Submission};
 use crate::ir::Access;
 use crate::queue::staging;
 use crate::schedule::{Completion, HostCall};
-use crate::{Buffer, HostBuffer, MemoryKind, Operand, Pod, Result, ensure, error};
+use crate::{AsBuffer, Buffer, Holds, HostBuffer, MemoryKind, Operand, Pod, Result, ensure, error};
 
 /// A download of up to this many bytes stays on the stream, and is copied out by whoever awaits it.
 const SMALL_DOWNLOAD: usize = 4 << 20;
@@ -93,7 +93,12 @@ impl Queue {
     /// # Ok(()) }
     /// ```
     #[doc(alias = "cuMemcpyHtoDAsync")]
-    pub fn upload(&self, bytes: impl AsRef<[u8]> + Send + 'static, target: &Buffer) -> Submission {
+    pub fn upload(
+        &self,
+        bytes: impl AsRef<[u8]> + Send + 'static,
+        target: &impl AsBuffer,
+    ) -> Submission {
+        let target = target.as_buffer();
         let checked = target.check_len("upload", bytes.as_ref().len());
         self.transfer(checked, target, Access::Overwrite, move |target| {
             let bytes = bytes.as_ref();
@@ -148,7 +153,11 @@ impl Queue {
     /// # Ok(()) }
     /// ```
     #[doc(alias = "cuMemcpyDtoHAsync")]
-    pub fn download<T: Pod + Send>(&self, source: &Buffer) -> Submission<Readback<Vec<T>>> {
+    pub fn download<T: Pod + Send>(
+        &self,
+        source: &(impl AsBuffer + Holds<T>),
+    ) -> Submission<Readback<Vec<T>>> {
+        let source = source.as_buffer();
         let checked = source.count::<T>().map(drop);
         if source.len() > SMALL_DOWNLOAD {
             let (sender, receiver) = mpsc::channel();
@@ -165,16 +174,16 @@ impl Queue {
     }
 
     /// Fills all of `target` from `file`, starting at byte `offset` of the file.
-    pub fn read_file(&self, file: Arc<File>, offset: u64, target: &Buffer) -> Submission {
-        self.transfer(Ok(()), target, Access::Overwrite, move |target| {
+    pub fn read_file(&self, file: Arc<File>, offset: u64, target: &impl AsBuffer) -> Submission {
+        self.transfer(Ok(()), target.as_buffer(), Access::Overwrite, move |target| {
             let what = format!("cannot read {} bytes at offset {offset} of the file", target.len());
             staging::read_file(&file, offset, target).map_err(|error| error.context(what))
         })
     }
 
     /// Writes all of `source` to `file`, starting at byte `offset` of the file.
-    pub fn write_file(&self, source: &Buffer, file: Arc<File>, offset: u64) -> Submission {
-        self.transfer(Ok(()), source, Access::Read, move |source| {
+    pub fn write_file(&self, source: &impl AsBuffer, file: Arc<File>, offset: u64) -> Submission {
+        self.transfer(Ok(()), source.as_buffer(), Access::Read, move |source| {
             let what =
                 format!("cannot write {} bytes at offset {offset} of the file", source.len());
             staging::write_file(source, &file, offset).map_err(|error| error.context(what))

@@ -2,7 +2,7 @@
 
 use super::staging;
 use crate::ir::Access;
-use crate::{Buffer, Error, Pod, Result};
+use crate::{Array, Buffer, Error, Pod, Result};
 
 impl Buffer {
     /// Overwrites the whole buffer with `data`, and returns when every queue can see it.
@@ -57,5 +57,34 @@ impl Buffer {
         self.check_len("download", bytes.len())?;
         let download = || staging::download_bytes(self, bytes);
         self.allocation.with_host_claim(self.range.clone(), Access::Read, download)
+    }
+}
+
+impl<T: Pod> Array<T> {
+    /// See [`Buffer::upload`].
+    ///
+    /// # Errors
+    ///
+    /// As for that.
+    pub fn upload(&self, data: &[T]) -> Result<()> {
+        self.buffer().upload(data)
+    }
+
+    /// See [`Buffer::download`].
+    ///
+    /// # Errors
+    ///
+    /// As for that.
+    pub fn download(&self) -> Result<Vec<T>> {
+        self.buffer().download()
+    }
+
+    /// See [`Buffer::download_into`].
+    ///
+    /// # Errors
+    ///
+    /// As for that.
+    pub fn download_into(&self, data: &mut [T]) -> Result<()> {
+        self.buffer().download_into(data)
     }
 }

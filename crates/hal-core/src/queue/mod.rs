@@ -22,7 +22,11 @@ pub(crate) use self::set::QueueSet;
 pub use self::submission::Submission;
 use crate::memory::Allocation;
 use crate::schedule::{Action, Barrier, Timepoint};
-use crate::{Arg, Buffer, CommandBuffer, Device, Dimensions, Kernel, Pod, Recorder, Result, Wait};
+use crate::signature::Arguments;
+use crate::{
+    Arg, AsBuffer, Buffer, CommandBuffer, Device, Dimensions, Holds, Kernel, Pod, Recorder, Result,
+    TypedKernel, Wait,
+};
 
 /// One of a device's independent lines of work, from [`Device::queue`].
 ///
@@ -78,9 +82,10 @@ impl Queue {
     /// runs none of them. It allocates their [scratch](Recorder::scratch) memory, and on CUDA
     /// builds and uploads their graph.
     ///
-    /// Slots must be [bound](Submission::bind), best to buffers like those to come. A variable that
-    /// is not [set](Submission::set) takes the value nearest to 1 that it admits. Prepare the
-    /// command buffer with the most scratch memory first, since a larger block moves the others'.
+    /// Slots must be [bound](Submission::bind). A variable that is not [set](Submission::set) takes the
+    /// value nearest to 1 that it admits. Prepare it once for each set of values or buffers that will
+    /// recur, such as each batch size. Prepare the command buffer with the most scratch memory first,
+    /// since a larger block moves the others'.
     ///
     /// ```
     /// # fn main() -> hal_core::Result<()> {
@@ -113,19 +118,25 @@ impl Queue {
 
     /// Runs one [`Recorder::fill`].
     #[doc(alias = "cuMemsetD32Async")]
-    pub fn fill<T: Pod>(&self, target: &Buffer, value: T) -> Submission {
+    pub fn fill<T: Pod>(&self, target: &(impl AsBuffer + Holds<T>), value: T) -> Submission {
         self.one_command(|rec| rec.fill(target, value))
     }
 
     /// Runs one [`Recorder::update`]. `data` is copied now.
-    pub fn update<T: Pod>(&self, target: &Buffer, data: &[T]) -> Submission {
+    pub fn update<T: Pod>(&self, target: &(impl AsBuffer + Holds<T>), data: &[T]) -> Submission {
         self.one_command(|rec| rec.update(target, data))
     }
 
     /// Runs one [`Recorder::copy`].
     #[doc(alias = "cuMemcpyAsync")]
-    pub fn copy(&self, source: &Buffer, target: &Buffer) -> Submission {
+    pub fn copy(&self, source: &impl AsBuffer, target: &impl AsBuffer) -> Submission {
         self.one_command(|rec| rec.copy(source, target))
+    }
+
+    /// Runs one [`Recorder::launch`].
+    #[doc(alias = "cuLaunchKernel")]
+    pub fn launch<S>(&self, kernel: &TypedKernel<S>, arguments: impl Arguments<S>) -> Submission {
+        self.one_command(|rec| rec.launch(kernel, arguments))
     }
 
     /// Runs one [`Recorder::dispatch`].
@@ -146,7 +157,7 @@ impl Queue {
     /// # Safety
     ///
     /// As for [`Recorder::dispatch`].
-    #[doc(alias("launch", "cuLaunchKernel"))]
+
     pub unsafe fn dispatch(
         &self,
         kernel: &Kernel,
@@ -184,7 +195,8 @@ impl Queue {
     /// already sent that uses it. Later uses are refused, unless the dealloca fails. Memory that is
     /// lent through DLPack stays until its last handle is dropped.
     #[doc(alias = "cuMemFreeAsync")]
-    pub fn dealloca(&self, buffer: &Buffer) -> Submission {
+    pub fn dealloca(&self, buffer: &impl AsBuffer) -> Submission {
+        let buffer = buffer.as_buffer();
         let owned = self.device.check_owns("the buffer", buffer.device());
         self.start(owned.map(|()| Dealloca::new(buffer.allocation.clone(), self.index)))
     }

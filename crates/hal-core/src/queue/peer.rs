@@ -4,7 +4,8 @@ use super::{Queue, Submission};
 use crate::backend::Extent;
 use crate::ir::Access;
 use crate::queue::staging;
-use crate::{Buffer, MemoryKind, Result, ensure};
+use crate::schedule::Barrier;
+use crate::{AsBuffer, Buffer, ElementInfo, MemoryKind, Result, ensure};
 
 impl Queue {
     /// Copies `source` to `target`, which must be as long. Each may belong to any device.
@@ -22,7 +23,15 @@ impl Queue {
     /// # Ok(()) }
     /// ```
     #[doc(alias("peer", "cuMemcpyPeerAsync"))]
-    pub fn copy_between_devices(&self, source: &Buffer, target: &Buffer) -> Submission {
+    pub fn copy_between_devices(
+        &self,
+        source: &impl AsBuffer,
+        target: &impl AsBuffer,
+    ) -> Submission {
+        if let Err(error) = ElementInfo::check(target.element(), source.element()) {
+            return self.start(Err::<Barrier, _>(error));
+        }
+        let (source, target) = (source.as_buffer(), target.as_buffer());
         let is_local = |buffer: &Buffer| buffer.device() == &self.device;
         if is_local(source) && is_local(target) {
             return self.copy(source, target);

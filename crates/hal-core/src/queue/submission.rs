@@ -11,7 +11,7 @@ use crate::ir::Word;
 use crate::record::Assignment;
 use crate::schedule::{Action, HostCall, Job, Need, Place};
 use crate::trace::{self, Activity};
-use crate::{Buffer, Pod, Result, Semaphore, Timepoint, Variable, error};
+use crate::{AsBuffer, Pod, Result, Semaphore, Timepoint, Variable, error};
 
 /// A queue operation that has not been [sent](Self::send) yet.
 ///
@@ -58,18 +58,22 @@ impl<T> Submission<T> {
     }
 
     /// Changes the submission of a command buffer. Any other is refused, as it cannot take `what`.
-    fn edit_execute(mut self, what: &str, change: impl FnOnce(&mut Execute)) -> Self {
-        if let Ok(job) = &mut self.job {
-            match (&mut job.action as &mut dyn Any).downcast_mut() {
-                Some(execute) => change(execute),
-                None => self.job = Err(error!(InvalidArgument, "only command buffers take {what}")),
-            }
-        }
+    fn edit_execute(mut self, what: &str, change: impl FnOnce(&mut Execute) -> Result<()>) -> Self {
+        self.job = self.job.and_then(|mut job| {
+            let execute = (&mut job.action as &mut dyn Any).downcast_mut();
+            change(
+                execute
+                    .ok_or_else(|| error!(InvalidArgument, "only command buffers take {what}"))?,
+            )?;
+            Ok(job)
+        });
         self
     }
 
-    /// Binds `buffers` to the command buffer's next slots, in the order the slots were made.
-    pub fn bind<'a>(self, buffers: impl IntoIterator<Item = &'a Buffer>) -> Self {
+    /// Binds `buffers`, or arrays, to the command buffer's next slots, in the order the slots were
+    /// made. For arrays of several types, call it once for each. An [`ArraySlot`](crate::ArraySlot)
+    /// refuses an array of another type.
+    pub fn bind<'a, B: AsBuffer + 'a>(self, buffers: impl IntoIterator<Item = &'a B>) -> Self {
         buffers.into_iter().fold(self, |submission, buffer| {
             submission.edit_execute("a binding table", |execute| execute.bind(buffer))
         })
@@ -81,7 +85,10 @@ impl<T> Submission<T> {
     pub fn set<V: Pod>(self, variable: Variable<V>, value: V) -> Self {
         let value = Word::of(bytemuck::bytes_of(&value));
         let assignment = Assignment { variable: variable.id, value };
-        self.edit_execute("variables", |execute| execute.set(assignment))
+        self.edit_execute("variables", |execute| {
+            execute.set(assignment);
+            Ok(())
+        })
     }
 
     /// Runs only after `point` is reached, and fails without running if that fails first.
@@ -166,7 +173,7 @@ impl Submission {
     /// ```
     #[doc(alias = "cuEventElapsedTime")]
     pub fn timed(self) -> Submission<Readback<Duration>> {
-        let mut submission = self.edit_execute("`timed`", |_| {});
+        let mut submission = self.edit_execute("`timed`", |_| Ok(()));
         let stamps = Stopwatch::new(&submission.queue).map(|(stopwatch, stamps)| {
             submission.stopwatch = Some(Box::new(stopwatch));
             stamps

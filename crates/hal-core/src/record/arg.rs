@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use super::variable::VariableId;
 use super::{Operand, Slot, Variable};
-use crate::ir::Descriptor;
-use crate::{Buffer, Pod, ScalarKind};
+use crate::ir::{Descriptor, VariableId};
+use crate::{Array, ArraySlot, Buffer, Pod, ScalarKind};
 
 /// One argument of a kernel. [`args!`](crate::args) makes a list of them.
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +47,7 @@ impl<'a> Arg<'a> {
         match self.0 {
             ArgKind::Buffer(_) => size_of::<u64>(),
             ArgKind::Value(bytes, _) => bytes.len(),
-            ArgKind::Variable(variable) => variable.size,
+            ArgKind::Variable(variable) => variable.size.into(),
             ArgKind::Struct(it) => it.bytes.len(),
             ArgKind::Described(descriptor, _) => descriptor.size(),
             ArgKind::Uses(_) => 0,
@@ -197,23 +196,17 @@ impl AsArg for Operand<'_> {
     }
 }
 
-impl AsArg for Slot {
-    fn as_arg(&self) -> Arg<'_> {
-        self.write().into()
-    }
+macro_rules! passed_by_address {
+    ($($memory:ty $(where $element:ident)?),*) => {$(
+        impl$(<$element: Pod>)? AsArg for $memory {
+            fn as_arg(&self) -> Arg<'_> {
+                self.write().into()
+            }
+        }
+    )*};
 }
 
-impl AsArg for Buffer {
-    fn as_arg(&self) -> Arg<'_> {
-        self.write().into()
-    }
-}
-
-impl AsArg for &Buffer {
-    fn as_arg(&self) -> Arg<'_> {
-        self.write().into()
-    }
-}
+passed_by_address!(Slot, Buffer, &Buffer, ArraySlot<T> where T, Array<T> where T, &Array<T> where T);
 
 /// A kernel's arguments, in order: `args![2.0f32, x.read(), y.write(), n as u32]`.
 ///

@@ -3,7 +3,7 @@
 use super::{Operand, Recorder};
 use crate::backend::CollectiveOp;
 use crate::ir::{self, Access, Region};
-use crate::{Channel, ElementType, Reduction, Result, ensure};
+use crate::{Channel, ElementInfo, ElementType, Reduction, Result, ensure};
 
 /// Stands for the side of a collective that this rank does not use.
 const UNUSED: Region = Region::update(0, 0);
@@ -136,6 +136,7 @@ impl<'a> Collective<'a> {
         for peer in peers.into_iter().flatten() {
             ensure!(peer < count, OutOfRange, "there is no rank {peer} among {count}");
         }
+        self.check_elements(rank)?;
         let parts = if self.op == CollectiveOp::AllToAll { count as usize } else { 1 };
         let size = self.element_size;
         for len in self.sides(rank).iter().flatten().map(Operand::len) {
@@ -173,6 +174,30 @@ impl<'a> Collective<'a> {
     }
 
     /// Only reductions look inside elements.
+    /// Refuses arrays of two types, or of another type than the one that is reduced.
+    fn check_elements(&self, rank: u32) -> Result<()> {
+        let [send, recv] = self.sides(rank).map(|side| side?.element);
+        match (self.op, send.or(recv)) {
+            (CollectiveOp::SendRecv { .. }, _) => return Ok(()),
+            (
+                CollectiveOp::AllReduce { element, .. }
+                | CollectiveOp::Reduce { element, .. }
+                | CollectiveOp::ReduceScatter { element, .. },
+                Some(given),
+            ) => {
+                let fits =
+                    given.number().map_or(given.size() == element.size(), |it| it == element);
+                ensure!(
+                    fits,
+                    InvalidArgument,
+                    "it reduces {element:?}, but was given an array of `{given}`"
+                );
+            }
+            _ => {}
+        }
+        ElementInfo::check(recv, send)
+    }
+
     fn alignment(&self) -> u32 {
         if self.op == CollectiveOp::AllToAll { 1 } else { self.element_size as u32 }
     }

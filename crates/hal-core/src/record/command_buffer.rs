@@ -9,11 +9,11 @@ use super::table::Table;
 use super::{Assignment, Recorder, Values};
 use crate::backend::Counters;
 use crate::ir::graphviz::Graphviz;
-use crate::ir::{self, CommandList, Order, VariableGrid};
-use crate::memory::{KeptScratch, overlap};
+use crate::ir::{self, CommandList, Order, VariableGrids};
+use crate::memory::KeptScratch;
 use crate::trace::Zones;
 use crate::util::deferred::DeferredDrop;
-use crate::{Buffer, CommandStats, Device, MemoryKind, Result, ensure};
+use crate::{Buffer, CommandStats, Device, MemoryKind, Result};
 
 /// Dropping more commands and buffers than this is left to a worker.
 const QUICK_TO_DROP: usize = 4096;
@@ -50,7 +50,7 @@ pub(crate) struct Recorded {
     /// The commands as they were recorded, if they have collectives. A parent gathers those anew.
     unlowered: Option<Box<CommandList>>,
     pub(crate) table: Table,
-    variable_grids: Vec<VariableGrid>,
+    variable_grids: Option<Box<VariableGrids>>,
     pub(crate) footprint: Footprint,
     /// Its first submission's table, of which later ones change only a few entries.
     pub(crate) first_table: OnceLock<Box<[u64]>>,
@@ -89,7 +89,7 @@ impl CommandBuffer {
         };
         let recorded = Recorded {
             steps,
-            variable_grids: table.variable_grids(&list)?,
+            variable_grids: VariableGrids::of(&list),
             footprint: Footprint::of(&list, &table),
             first_table: OnceLock::new(),
             updates: (!updates.is_empty()).then(|| pin(&device, &updates)).transpose()?,
@@ -106,6 +106,10 @@ impl CommandBuffer {
             channels,
             device,
         };
+        if recorded.variable_grids.is_some() && !recorded.table.has_variables() {
+            // Its children's variables were all given values.
+            recorded.check_assignments(&[])?;
+        }
         Ok(Self(Arc::new(DeferredDrop::when(recorded, Recorded::is_slow_to_drop))))
     }
 
@@ -168,27 +172,21 @@ impl Recorded {
         if !self.footprint.aliases(bindings) {
             return Ok(false);
         }
-        let locate = |region| self.locate(region, bindings);
-        self.list.try_for_each_copy(&mut |source, target| {
-            if let Some(((first, from), (second, to))) = locate(source).zip(locate(target)) {
-                ensure!(
-                    !(Arc::ptr_eq(first, second) && overlap(&from, &to)),
-                    InvalidArgument,
-                    "with these bindings, a copy's source {from:?} overlaps its target {to:?}"
-                );
-            }
-            Ok(())
-        })?;
+        let locate =
+            |region| self.locate(region, bindings).map(|(it, bytes)| (Arc::as_ptr(it), bytes));
+        self.list.check_apart(&locate).map_err(|error| error.context("with these bindings"))?;
         Ok(self.order == Order::Inferred)
     }
 
-    /// Validates one submission's variables, and the grids that they make.
-    pub(crate) fn check_assignments(&self, assignments: &[Assignment]) -> Result<Values> {
+    /// Validates one submission's variables, and the grids that they make. It returns their values,
+    /// and a hash of those grids.
+    pub(crate) fn check_assignments(&self, assignments: &[Assignment]) -> Result<(Values, u64)> {
         let values = self.table.values(assignments)?;
-        for grid in &self.variable_grids {
-            grid.check(|entry| self.table.value(entry, &values))?;
-        }
-        Ok(values)
+        let grids = self
+            .variable_grids
+            .as_ref()
+            .map(|it| it.check(|entry| self.table.value(entry, &values)));
+        Ok((values, grids.unwrap_or(Ok(0))?))
     }
 }
 

@@ -4,12 +4,12 @@
 //! something of the parent's. From then on they are commands like any others.
 
 use super::arg::ArgKind;
-use super::table::{Entry, Source, Table};
-use super::variable::{Declared, VariableId};
+use super::table::{Bindable, Entry, Source, Table};
+use super::variable::Declared;
 use super::{Arg, CommandBuffer, Operand, Recorded, Recorder, Slot};
-use crate::ir::{Region, Word};
-use crate::memory::overlap;
-use crate::{Buffer, Result, ScalarKind, ensure, error};
+use crate::ir::{Region, VariableId, Word};
+
+use crate::{Buffer, ElementInfo, Result, ScalarKind, ensure, error};
 
 /// What stands for one entry of the child's table.
 enum Substitute<'a> {
@@ -79,7 +79,7 @@ impl Recorder {
             rec.check_depth(child.as_child().depth())?;
             rec.list.check_room_for(child.as_child())?;
             let substitutes = rec.substitutes(child, args)?;
-            check_copies(child, &substitutes)?;
+            check_apart(child, &substitutes)?;
 
             let entries = substitutes.iter().zip(&child.table.entries);
             let starts: Vec<_> = entries.map(|(it, entry)| rec.adopt(it, entry, child)).collect();
@@ -90,7 +90,7 @@ impl Recorder {
                 Region { entry: start.entry, is_bound: start.is_bound, offset, ..region }
             });
             rec.list.inline(&list);
-            rec.has_children = true;
+            rec.needs_inference = true;
             Ok(())
         })
     }
@@ -114,7 +114,7 @@ impl Recorder {
             let given = match &entry.source {
                 &Source::Slot(slot) => {
                     let is_written = child.footprint.writes_slot(slot);
-                    self.for_slot(&args[index], slots[slot].len, entry.alignment, is_written)
+                    self.for_slot(&args[index], slots[slot], entry.alignment, is_written)
                 }
                 Source::Variable(variable) => {
                     self.for_variable(&args[index], &variables[*variable])
@@ -139,13 +139,14 @@ impl Recorder {
     fn for_slot<'a>(
         &self,
         arg: &Arg<'a>,
-        len: usize,
+        Bindable { len, element, .. }: Bindable,
         alignment: u32,
         is_written: bool,
     ) -> Result<Substitute<'a>> {
         let ArgKind::Buffer(operand) = arg.0 else {
             return Err(error!(InvalidArgument, "a buffer or a slot is wanted"));
         };
+        ElementInfo::check(element, operand.element)?;
         let given = operand.len();
         ensure!(given >= len, OutOfRange, "its slot needs {len} bytes, but it has {given}");
         ensure!(
@@ -158,10 +159,10 @@ impl Recorder {
     }
 
     fn for_variable<'a>(&self, arg: &Arg<'_>, theirs: &'a Declared) -> Result<Substitute<'a>> {
-        let size = theirs.size;
-        ScalarKind::check(theirs.kind, arg.scalar_kind())?;
+        let size = theirs.id.size;
+        ScalarKind::check(theirs.id.kind, arg.scalar_kind())?;
         match arg.0 {
-            ArgKind::Value(bytes, _) if bytes.len() == size => {
+            ArgKind::Value(bytes, _) if bytes.len() == size.into() => {
                 theirs.check(Word::of(bytes)).map(|()| Substitute::Constant(Word::of(bytes)))
             }
             ArgKind::Variable(ours) if ours.size == size => {
@@ -191,8 +192,8 @@ impl Recorder {
     }
 }
 
-/// Refuses arguments that make a copy's source overlap its target.
-fn check_copies(child: &Recorded, substitutes: &[Substitute<'_>]) -> Result<()> {
+/// Refuses arguments that make operands overlap which must not.
+fn check_apart(child: &Recorded, substitutes: &[Substitute<'_>]) -> Result<()> {
     let locate = |region: Region| {
         let operand = match &substitutes[region.entry()] {
             Substitute::Own(buffer) => buffer.write(),
@@ -200,16 +201,7 @@ fn check_copies(child: &Recorded, substitutes: &[Substitute<'_>]) -> Result<()> 
             _ => return None,
         };
         let start = operand.range().start + region.offset;
-        Some((operand, start..start + region.len))
+        Some((operand.memory(), start..start + region.len))
     };
-    child.list.try_for_each_copy(&mut |source, target| {
-        if let Some(((first, from), (second, to))) = locate(source).zip(locate(target)) {
-            ensure!(
-                !(first.has_memory_of(&second) && overlap(&from, &to)),
-                InvalidArgument,
-                "with these arguments, a copy's source {from:?} overlaps its target {to:?}"
-            );
-        }
-        Ok(())
-    })
+    child.list.check_apart(&locate).map_err(|error| error.context("with these arguments"))
 }

@@ -143,12 +143,12 @@ impl Recorder {
     /// If `record` fails, forgets what the commands of its bodies have asked of the table.
     fn undoing_on_error<T>(&mut self, record: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let table = self.table.id;
-        let had_children = self.has_children;
+        let needed_inference = self.needs_inference;
         let kept = self.table.changes.get_or_insert_default().len();
         let recorded = record(self);
         if recorded.is_err() && self.table.id == table {
             self.table.undo(kept);
-            self.has_children = had_children;
+            self.needs_inference = needed_inference;
         }
         if self.enclosing.is_empty() {
             self.table.changes = None;

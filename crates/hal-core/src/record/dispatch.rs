@@ -4,10 +4,10 @@ use super::arg::{ArgKind, Field};
 use super::steps::REPORT;
 use super::{Arg, AsGrid, Count, Operand, Recorder, Struct};
 use crate::ir::{Access, Grid, Patched, Region};
-use crate::{Kernel, Param, ParamUse, Result, ScalarKind, ensure, error};
+use crate::{Error, Kernel, Param, ParamUse, Result, ScalarKind, ensure, error};
 
 /// CUDA's limit on a kernel's parameters, which is far above any use on other devices too.
-const MAX_ARGUMENT_BYTES: usize = 32764;
+pub(super) const MAX_ARGUMENT_BYTES: usize = 32764;
 
 impl Recorder {
     /// Runs `kernel` once for each workgroup of `grid`, which may have
@@ -63,12 +63,21 @@ impl Recorder {
         let known = if let [Some(x), Some(y), Some(z)] = fixed { Some([x, y, z]) } else { None };
         self.check_dispatch(kernel, known, args)?;
         grid.iter().try_for_each(|count| self.table.check_count(count))?;
+        let largest = largest_grid(kernel, || {
+            let [x, y, z] = grid.map(|count| self.table.largest(&count));
+            Ok([x?, y?, z?])
+        })?;
         if !fixed.contains(&Some(0)) {
             for (axis, count) in grid.iter().enumerate().filter(|(_, it)| it.fixed().is_none()) {
                 let (region, divisor) = self.table.count(count);
                 self.list.patch(region, Patched::Grid { axis, divisor });
             }
-            self.push_dispatch(kernel, Grid::Direct(fixed.map(|count| count.unwrap_or(1))), args);
+            self.push_arguments(kernel, args);
+            self.push_dispatch(
+                kernel,
+                Grid::Direct(fixed.map(|count| count.unwrap_or(1))),
+                largest,
+            );
         }
         Ok(())
     }
@@ -117,9 +126,12 @@ impl Recorder {
                 .check(&rec.device, &counts, 4)
                 .map_err(|error| error.context("the counts"))?;
             rec.check_dispatch(kernel, None, args)?;
+            let largest =
+                largest_grid(kernel, || Err(error!(Unsupported, "an indirect grid has no bound")))?;
 
             rec.list.operand(Region { len: wanted, ..rec.table.region(&counts, 4) });
-            rec.push_dispatch(kernel, Grid::Indirect, args);
+            rec.push_arguments(kernel, args);
+            rec.push_dispatch(kernel, Grid::Indirect, largest);
             Ok(())
         })
     }
@@ -131,12 +143,12 @@ impl Recorder {
         grid: Option<[u32; 3]>,
         args: &[Arg<'_>],
     ) -> Result<()> {
-        let info = kernel.info();
+        let configured = &*kernel.configured;
         let check = || {
             self.device.check_owns("it", kernel.device())?;
             kernel.check_workgroup_size()?;
-            grid.map_or(Ok(()), |grid| kernel.configured.check_grid(grid))?;
-            if let Some(params) = &info.params {
+            grid.map_or(Ok(()), |grid| configured.check_grid(configured.in_workgroups(grid)))?;
+            if let Some(params) = &configured.info.params {
                 let wanted = params.len();
                 let given = args.iter().filter(|it| is_passed(it)).count();
                 ensure!(
@@ -147,8 +159,8 @@ impl Recorder {
             }
             let mut bytes = 0usize;
             for (index, (arg, param, usage)) in with_params(kernel, args).enumerate() {
-                self.check_argument(arg, param)
-                    .and_then(|()| check_kind(arg, usage))
+                check_fits(Shape::of(arg), param, usage)
+                    .and_then(|()| self.check_argument(arg, param))
                     .map_err(|error| error.context(format_args!("argument {index}")))?;
                 bytes = bytes.saturating_add(arg.size());
             }
@@ -159,11 +171,10 @@ impl Recorder {
             );
             Ok(())
         };
-        check().map_err(|error| error.context(format_args!("kernel {:?}", info.name)))
+        check().map_err(|error| configured.blame(error))
     }
 
     fn check_argument(&self, arg: &Arg<'_>, param: Option<Param>) -> Result<()> {
-        param.map_or(Ok(()), |param| check_fits(arg, param))?;
         match &arg.0 {
             ArgKind::Buffer(operand) | ArgKind::Uses(operand) => {
                 self.table.check(&self.device, operand, alignment(param))
@@ -195,25 +206,47 @@ impl Recorder {
         })
     }
 
-    fn push_dispatch(&mut self, kernel: &Kernel, grid: Grid, args: &[Arg<'_>]) {
+    fn push_arguments(&mut self, kernel: &Kernel, args: &[Arg<'_>]) {
         for (arg, param, usage) in with_params(kernel, args) {
-            let arg = &as_used(*arg, usage, 0);
-            match &arg.0 {
-                ArgKind::Buffer(operand) => {
-                    self.list.buffer_argument(self.table.region(operand, alignment(param)));
+            self.push_argument(&as_used(*arg, usage, 0), alignment(param), usage);
+        }
+    }
+
+    #[inline]
+    pub(super) fn push_argument(
+        &mut self,
+        arg: &Arg<'_>,
+        alignment: u32,
+        usage: Option<&ParamUse>,
+    ) {
+        match &arg.0 {
+            ArgKind::Buffer(operand) => {
+                self.list.buffer_argument(self.table.region(operand, alignment))
+            }
+            ArgKind::Uses(operand) => _ = self.list.operand(self.table.region(operand, 1)),
+            &ArgKind::Value(bytes, kind) => _ = self.list.value_argument(bytes, kind),
+            ArgKind::Struct(Struct { bytes, fields }) => {
+                let at = self.list.value_argument(bytes, None);
+                for &Field { offset, value } in fields {
+                    self.put(at + offset, &as_used(value, usage, offset));
                 }
-                ArgKind::Uses(operand) => _ = self.list.operand(self.table.region(operand, 1)),
-                &ArgKind::Value(bytes, kind) => _ = self.list.value_argument(bytes, kind),
-                ArgKind::Struct(Struct { bytes, fields }) => {
-                    let at = self.list.value_argument(bytes, None);
-                    for &Field { offset, value } in fields {
-                        self.put(at + offset, &as_used(value, usage, offset));
-                    }
-                }
-                ArgKind::Variable(_) | ArgKind::Described(..) => {
-                    let at = self.list.value_argument(&vec![0; arg.size()], arg.scalar_kind());
-                    self.put(at, arg);
-                }
+            }
+            ArgKind::Variable(_) | ArgKind::Described(..) => {
+                let at = self.list.value_argument(&vec![0; arg.size()], arg.scalar_kind());
+                self.put(at, arg);
+            }
+        }
+    }
+
+    /// Adds what the kernel uses beside its arguments, and the dispatch. `largest` is from
+    /// [`largest_grid`].
+    pub(super) fn push_dispatch(&mut self, kernel: &Kernel, grid: Grid, largest: [u32; 3]) {
+        for len in kernel.configured.scratch_lens(largest) {
+            if len == 0 {
+                self.list.value_argument(&0u64.to_ne_bytes(), None);
+            } else {
+                let scratch = self.scratch(len).overwrite();
+                self.list.buffer_argument(self.table.region(&scratch, 1));
             }
         }
         for (global, access) in &*kernel.globals {
@@ -243,6 +276,22 @@ impl Recorder {
     }
 }
 
+/// The workgroups that the hidden scratch memory of `kernel` is for. Only if it has some is `largest`
+/// asked for its largest grid.
+pub(super) fn largest_grid(
+    kernel: &Kernel,
+    largest: impl FnOnce() -> Result<[u32; 3]>,
+) -> Result<[u32; 3]> {
+    let kernel = &*kernel.configured;
+    if kernel.scratch.iter().all(|&bytes| bytes == 0) {
+        return Ok([0; 3]);
+    }
+    let explain = |error: Error| {
+        kernel.blame(error.context("sizing its scratch memory for its largest grid"))
+    };
+    largest().map(|grid| kernel.in_workgroups(grid)).map_err(explain)
+}
+
 fn is_passed(arg: &Arg<'_>) -> bool {
     !matches!(arg.0, ArgKind::Uses(_))
 }
@@ -270,37 +319,53 @@ fn as_used<'a>(mut arg: Arg<'a>, usage: Option<&ParamUse>, offset: usize) -> Arg
     arg
 }
 
-fn check_kind(arg: &Arg<'_>, usage: Option<&ParamUse>) -> Result<()> {
+/// What must fit a parameter, of an argument or of a declaration.
+#[derive(Clone, Copy)]
+pub(super) enum Shape {
+    Pointer,
+    Value { size: usize, kind: Option<ScalarKind> },
+}
+
+impl Shape {
+    fn of(arg: &Arg<'_>) -> Self {
+        match arg.0 {
+            ArgKind::Buffer(_) => Self::Pointer,
+            _ => Self::Value { size: arg.size(), kind: arg.scalar_kind() },
+        }
+    }
+}
+
+pub(super) fn check_fits(
+    given: Shape,
+    param: Option<Param>,
+    usage: Option<&ParamUse>,
+) -> Result<()> {
     let wanted = usage.and_then(|usage| usage.kind);
-    ensure!(
-        !(matches!(arg.0, ArgKind::Buffer(_)) && wanted == Some(ScalarKind::Float)),
-        InvalidArgument,
-        "a float is wanted, but a buffer was given"
-    );
-    ScalarKind::check(wanted, arg.scalar_kind())
-}
-
-fn check_fits(arg: &Arg<'_>, param: Param) -> Result<()> {
-    let given = arg.size();
-    let problem = match (matches!(arg.0, ArgKind::Buffer(_)), param) {
-        (true, Param::Value { size }) => {
-            format!("a {size}-byte value is wanted, but a buffer was given")
+    let problem = match (given, param) {
+        (Shape::Pointer, Some(Param::Value { size })) => {
+            format!("a {size}-byte value is wanted, but a buffer")
         }
-        (false, Param::Buffer { .. }) => {
-            format!("a buffer is wanted, but a {given}-byte value was given")
+        (Shape::Pointer, _) if wanted == Some(ScalarKind::Float) => {
+            "a float is wanted, but a buffer".into()
         }
-        (false, Param::Value { size }) if size as usize != given => {
-            format!("{size} bytes are wanted, but a {given}-byte value was given")
+        (Shape::Pointer, _) => return Ok(()),
+        (Shape::Value { size, .. }, Some(Param::Buffer { .. })) => {
+            format!("a buffer is wanted, but a {size}-byte value")
         }
-        (false, Param::Word) if given != 8 => {
-            format!("a buffer or 8 bytes are wanted, but a {given}-byte value was given")
+        (Shape::Value { size: given, .. }, Some(Param::Value { size }))
+            if size as usize != given =>
+        {
+            format!("{size} bytes are wanted, but a {given}-byte value")
         }
-        _ => return Ok(()),
+        (Shape::Value { size, .. }, Some(Param::Word)) if size != 8 => {
+            format!("a buffer or 8 bytes are wanted, but a {size}-byte value")
+        }
+        (Shape::Value { kind, .. }, _) => return ScalarKind::check(wanted, kind),
     };
-    Err(error!(InvalidArgument, "{problem}"))
+    Err(error!(InvalidArgument, "{problem} was given"))
 }
 
-fn alignment(param: Option<Param>) -> u32 {
+pub(super) fn alignment(param: Option<Param>) -> u32 {
     match param {
         Some(Param::Buffer { alignment }) => alignment.max(1),
         _ => 1,

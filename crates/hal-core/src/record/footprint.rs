@@ -53,8 +53,7 @@ impl Footprint {
             for (place, region) in
                 list.regions(index).iter().enumerate().filter(|it| !it.1.is_empty())
             {
-                let (access, by) =
-                    (region.access.min(Access::Write), toucher(list.op(index), place));
+                let (access, by) = (region.access.min(Access::Write), toucher(list, index, place));
                 let touch = Touch { range: region.range(), access, by };
                 if last[region.entry()].as_ref() != Some(&touch) {
                     add(region.entry(), last[region.entry()].insert(touch).clone());
@@ -168,12 +167,12 @@ impl Footprint {
     }
 }
 
-/// What touches the region at `place` among those of a command.
-fn toucher(op: Op, place: usize) -> Toucher {
-    match op {
+/// What touches the region at `place` among those of command `index`.
+fn toucher(list: &CommandList, index: usize, place: usize) -> Toucher {
+    match list.op(index) {
         Op::Dispatch(DispatchOp { grid: Grid::Indirect, .. }) if place == 0 => Toucher::Transfer,
-        Op::Dispatch(_) => Toucher::Kernel,
-        Op::Native { is_collective: false, .. } => Toucher::Native,
+        Op::Dispatch(op) if list.kernel(op.kernel).contract.is_none() => Toucher::Dispatch,
+        Op::Dispatch(_) | Op::Native { is_collective: false, .. } => Toucher::Code,
         _ => Toucher::Transfer,
     }
 }

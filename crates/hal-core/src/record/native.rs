@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use super::Recorder;
-use crate::memory::Allocation;
+use crate::memory::{Allocation, Target};
 use crate::{Operand, Result};
 
 /// A backend's own kind of operation, such as `cuda_hal::NativeOp`. The backend gets it back as
@@ -17,6 +17,9 @@ pub trait RecordNative: private::Sealed {
     ///
     /// It is ordered by its `operands`, like a dispatch. Since it may own memory, such as a
     /// workspace, it never runs twice at once, even if its command buffer is sent to two queues.
+    ///
+    /// To read a [`Variable`](crate::Variable), list its [`read`](crate::Variable::read) too. It takes no
+    /// place in the numbering of the other operands.
     ///
     /// ```
     /// # fn main() -> hal_core::Result<()> {
@@ -61,13 +64,25 @@ impl RecordNative for Recorder {
         op: impl NativeOperation,
     ) -> Result<()> {
         self.record("native", |rec| {
-            rec.check_operands(operands)
+            let variable = |operand: &Operand<'_>| match operand.target {
+                Target::Variable(variable) => Some(variable),
+                _ => None,
+            };
+            let check = |operand| match variable(operand) {
+                Some(variable) => rec.table.check_variable(variable),
+                None => rec.table.check(&rec.device, operand, 1),
+            };
+            operands
+                .iter()
+                .try_for_each(check)
                 .map_err(|error| error.context(format_args!("{name:?}")))?;
-            for operand in operands {
+            let (memory, variables): (Vec<Operand<'_>>, Vec<_>) =
+                operands.iter().partition(|it| variable(it).is_none());
+            for operand in memory.iter().chain(&variables) {
                 rec.list.operand(rec.table.region(operand, 1));
             }
             rec.table.name_token(&Allocation::token(&rec.device));
-            rec.list.native(name, Arc::new(op));
+            rec.list.native(name, Arc::new(op), variables.iter().filter_map(variable).collect());
             Ok(())
         })
     }

@@ -6,7 +6,7 @@ use super::table::Table;
 use super::{CommandBuffer, Operand, Slot};
 use crate::ir::{Access, Builder, Order, Region};
 use crate::trace::{self, Activity};
-use crate::{Device, Error, Pod, Result, ensure};
+use crate::{ArraySlot, Device, ElementInfo, Error, Holds, Pod, Result, ensure};
 
 /// Records commands into a [`CommandBuffer`], from [`Device::record`] or
 /// [`Device::record_reusable`].
@@ -37,8 +37,9 @@ pub struct Recorder {
     order: Order,
     /// The data of every update, which [`finish`](Self::finish) moves to pinned memory.
     pub(super) updates: Vec<u8>,
-    /// Whether it runs other command buffers.
-    pub(super) has_children: bool,
+    /// Whether it has what cannot be ordered by hand: children, whose scratch memory their parent
+    /// cannot see, or safe launches, whose callers promise nothing.
+    pub(super) needs_inference: bool,
     _span: Option<trace::Span>,
 }
 
@@ -51,7 +52,7 @@ impl Recorder {
             table: Table::new(),
             order: Order::default(),
             updates: Vec::new(),
-            has_children: false,
+            needs_inference: false,
             _span: trace::span(Activity::Record),
         }
     }
@@ -69,7 +70,12 @@ impl Recorder {
 
     /// Adds a slot, to which each submission binds a buffer of at least `len` bytes.
     pub fn slot(&mut self, len: usize) -> Slot {
-        self.table.slot(len)
+        self.table.slot(len, None)
+    }
+
+    /// Adds a slot, to which each submission binds an array of at least `len` elements.
+    pub fn array_slot<T: Pod>(&mut self, len: usize) -> ArraySlot<T> {
+        ArraySlot::new(len, |bytes| self.table.slot(bytes, Some(ElementInfo::of::<T>())))
     }
 
     /// Sets aside `len` bytes of device memory that each submission has to itself while it runs.
@@ -96,6 +102,11 @@ impl Recorder {
         self.table.scratch(len)
     }
 
+    /// Sets aside `len` elements of [`scratch`](Self::scratch) memory.
+    pub fn array_scratch<T: Pod>(&mut self, len: usize) -> ArraySlot<T> {
+        ArraySlot::new(len, |bytes| self.scratch(bytes))
+    }
+
     /// Fills `target`, which must be aligned like `value`, with copies of it.
     ///
     /// `value` has 1, 2 or 4 bytes, or is a wider value that repeats its first four, such as zero.
@@ -105,7 +116,11 @@ impl Recorder {
     /// `InvalidArgument` for any other value, or unless `target` is a whole number of them, aligned
     /// and of this device.
     #[doc(alias = "cuMemset")]
-    pub fn fill<'a, T: Pod>(&mut self, target: impl Into<Operand<'a>>, value: T) -> Result<()> {
+    pub fn fill<'a, T: Pod>(
+        &mut self,
+        target: impl Into<Operand<'a>> + Holds<T>,
+        value: T,
+    ) -> Result<()> {
         let target = target.into().with_access(Access::Overwrite);
         self.record("fill", |rec| rec.fill_bytes(&target, bytemuck::bytes_of(&value)))
     }
@@ -138,7 +153,11 @@ impl Recorder {
     ///
     /// `InvalidArgument` if the lengths differ, or `target` is another device's.
     #[doc(alias = "cuMemcpyHtoD")]
-    pub fn update<'a, T: Pod>(&mut self, target: impl Into<Operand<'a>>, data: &[T]) -> Result<()> {
+    pub fn update<'a, T: Pod>(
+        &mut self,
+        target: impl Into<Operand<'a>> + Holds<T>,
+        data: &[T],
+    ) -> Result<()> {
         let target = target.into().with_access(Access::Overwrite);
         let data = bytemuck::cast_slice(data);
         self.record("update", |rec| {
@@ -157,7 +176,7 @@ impl Recorder {
     ///
     /// # Errors
     ///
-    /// `InvalidArgument` if they differ in length or overlap, or either is another device's. An
+    /// `InvalidArgument` if they differ in length or type, or overlap, or either is another device's. An
     /// overlap that only a binding table makes is refused when that is sent.
     #[doc(alias = "cuMemcpy")]
     pub fn copy<'a>(
@@ -168,7 +187,8 @@ impl Recorder {
         let source = source.into().with_access(Access::Read);
         let target = target.into().with_access(Access::Overwrite);
         self.record("copy", |rec| {
-            rec.check_operands(&[source, target])?;
+            [source, target].iter().try_for_each(|it| rec.table.check(&rec.device, it, 1))?;
+            ElementInfo::check(target.element, source.element)?;
             check_equal_lengths(source.len(), target.len())?;
             let (from, to) = (source.range(), target.range());
             ensure!(
@@ -229,9 +249,8 @@ impl Recorder {
         self.list.check_groups_closed()
     }
 
-    /// Children share scratch memory that their parent cannot see, and so cannot order by hand.
     pub(super) fn order(&self) -> Order {
-        if self.has_children { Order::Inferred } else { self.order }
+        if self.needs_inference { Order::Inferred } else { self.order }
     }
 
     /// Runs `command`, which must make all its checks before it changes anything.
@@ -250,10 +269,6 @@ impl Recorder {
             ))
         };
         result.map_err(|error: Error| error.with_operation(operation))
-    }
-
-    pub(super) fn check_operands(&self, operands: &[Operand<'_>]) -> Result<()> {
-        operands.iter().try_for_each(|operand| self.table.check(&self.device, operand, 1))
     }
 }
 

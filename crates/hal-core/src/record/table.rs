@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::variable::Declared;
 use crate::ir::{REPORTS, Region, Word};
 use crate::memory::{Allocation, Operand, Slot, Target};
-use crate::{Buffer, Device, Result, ensure};
+use crate::{Buffer, Device, ElementInfo, Result, ensure, error};
 
 pub(crate) struct Table {
     pub(super) id: u64,
@@ -36,6 +36,7 @@ pub(super) enum Undo {
 pub(super) struct Bindable {
     entry: u32,
     pub(super) len: usize,
+    pub(super) element: Option<ElementInfo>,
 }
 
 #[derive(Default)]
@@ -90,9 +91,9 @@ impl Table {
         self.entries.len() as u32 - 1
     }
 
-    pub(super) fn slot(&mut self, len: usize) -> Slot {
+    pub(super) fn slot(&mut self, len: usize, element: Option<ElementInfo>) -> Slot {
         let entry = self.add(Source::Slot(self.slots.len()));
-        self.slots.push(Bindable { entry, len });
+        self.slots.push(Bindable { entry, len, element });
         Slot { recorder: self.id, entry, start: 0, end: len }
     }
 
@@ -153,6 +154,9 @@ impl Table {
                 );
                 offset.is_multiple_of(alignment as usize)
             }
+            Target::Variable(_) => {
+                return Err(error!(InvalidArgument, "memory is wanted, not a variable"));
+            }
         };
         ensure!(
             aligned || operand.len() == 0,
@@ -166,6 +170,7 @@ impl Table {
     /// The region of an operand that passed [`check`](Self::check) with this `alignment`.
     pub(super) fn region(&mut self, operand: &Operand<'_>, alignment: u32) -> Region {
         let entry = match operand.target {
+            Target::Variable(variable) => return self.variable_region(variable),
             Target::Slot(slot) => slot.entry,
             Target::Buffer(Buffer { allocation, .. }) => {
                 self.find(allocation).unwrap_or_else(|| self.insert(allocation))
@@ -225,12 +230,18 @@ impl Table {
         }
     }
 
+    /// Refuses an array of the `given` type for a slot of another.
+    pub(crate) fn check_element(&self, slot: usize, given: Option<ElementInfo>) -> Result<()> {
+        ElementInfo::check(self.slots.get(slot).and_then(|it| it.element), given)
+            .map_err(|error| error.context(format_args!("slot {slot}")))
+    }
+
     /// Checks one submission's buffers against the slots.
     pub(super) fn check_bindings(&self, device: &Device, bindings: &[Buffer]) -> Result<()> {
         let wanted = self.slots.len();
         let given = bindings.len();
         ensure!(wanted == given, InvalidArgument, "{given} buffers were bound to {wanted} slots");
-        for (slot, (&Bindable { entry, len }, buffer)) in
+        for (slot, (&Bindable { entry, len, .. }, buffer)) in
             self.slots.iter().zip(bindings).enumerate()
         {
             device.check_owns(format_args!("the buffer for slot {slot}"), buffer.device())?;

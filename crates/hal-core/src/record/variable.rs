@@ -8,15 +8,16 @@ use smallvec::SmallVec;
 
 use super::Recorder;
 use super::table::{Source, Table, Undo};
-use crate::ir::{CommandList, Region, VariableGrid, Word};
-use crate::{Dimensions, Pod, Result, ScalarKind, ensure, error};
+use crate::ir::{Access, Native, Region, VariableId, Word};
+use crate::memory::Target;
+use crate::{Dimensions, Operand, Pod, Result, ScalarKind, ensure, error};
 
 /// A stand-in for a value that each submission [sets](crate::Submission::set), from
 /// [`Recorder::variable`].
 ///
 /// It can be a kernel's argument or a [field](crate::Struct::with) of one. A `Variable<u32>` can
-/// also be an axis of a [grid](AsGrid), or a loop's limit. On CUDA, a new value updates only the
-/// graph's nodes that use it.
+/// also be an axis of a [grid](AsGrid), or a loop's limit. On CUDA, values that recur get a graph of
+/// their own, and any other updates only the nodes that use it.
 ///
 /// ```
 /// # fn main() -> hal_core::Result<()> {
@@ -42,13 +43,27 @@ pub struct Variable<T> {
     of_type: PhantomData<fn() -> T>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct VariableId {
-    recorder: u64,
-    /// Its place among its recorder's variables.
-    pub(super) index: usize,
-    pub(super) size: usize,
-    pub(super) kind: Option<ScalarKind>,
+impl<T: Pod> Variable<T> {
+    /// Declares that a [native operation](crate::RecordNative::native) reads this variable.
+    pub fn read(self) -> Operand<'static> {
+        Operand::new(Target::Variable(self.id)).with_access(Access::Read)
+    }
+}
+
+/// The value that a `variable` of `native` has in a submission with `table`.
+///
+/// # Errors
+///
+/// `InvalidArgument` if the operation was not recorded with it.
+pub fn variable_value<T: Pod>(
+    native: &Native<'_>,
+    table: &[u64],
+    variable: Variable<T>,
+) -> Result<T> {
+    let place = native.names.iter().position(|name| *name == variable.id).ok_or_else(|| {
+        error!(InvalidArgument, "it reads {variable:?}: list its `read()` among the operands")
+    })?;
+    Ok(bytemuck::pod_read_unaligned(&native.variables[place].word(table).bytes()[..size_of::<T>()]))
 }
 
 impl Variable<u32> {
@@ -176,9 +191,8 @@ const ANY: RangeInclusive<u32> = 0..=u32::MAX;
 
 /// A variable as its table knows it.
 pub(super) struct Declared {
+    pub(super) id: VariableId,
     pub(super) entry: u32,
-    pub(super) size: usize,
-    pub(super) kind: Option<ScalarKind>,
     pub(super) range: RangeInclusive<u32>,
 }
 
@@ -203,11 +217,12 @@ pub(crate) type Values = SmallVec<[Word; 4]>;
 
 impl Table {
     fn declare<T: Pod>(&mut self, range: RangeInclusive<u32>) -> VariableId {
-        let (size, kind) = (size_of::<T>(), ScalarKind::of::<T>());
+        let (size, kind) = (size_of::<T>() as u8, ScalarKind::of::<T>());
         let index = self.variables.len();
+        let id = VariableId { recorder: self.id, index: index as u32, size, kind };
         let entry = self.add(Source::Variable(index));
-        self.variables.push(Declared { entry, size, kind, range });
-        VariableId { recorder: self.id, index, size, kind }
+        self.variables.push(Declared { id, entry, range });
+        id
     }
 
     pub(crate) fn has_variables(&self) -> bool {
@@ -225,17 +240,17 @@ impl Table {
 
     /// Has `variable` admit no more than `other` does.
     pub(super) fn narrow(&mut self, variable: VariableId, other: &Declared) {
-        let ours = &mut self.variables[variable.index].range;
+        let ours = &mut self.variables[variable.index as usize].range;
         let start = *ours.start().max(other.range.start());
         let end = *ours.end().min(other.range.end());
         let range = std::mem::replace(ours, start..=end);
         if let Some(changes) = &mut self.changes {
-            changes.push(Undo::Narrowed { variable: variable.index, range });
+            changes.push(Undo::Narrowed { variable: variable.index as usize, range });
         }
     }
 
     pub(super) fn variable_region(&self, variable: VariableId) -> Region {
-        Region::variable(self.variables[variable.index].entry)
+        Region::variable(self.variables[variable.index as usize].entry)
     }
 
     pub(super) fn constant(&mut self, value: Word) -> Region {
@@ -261,7 +276,7 @@ impl Table {
         let mut set = SmallVec::<[Option<Word>; 4]>::from_elem(None, self.variables.len());
         for Assignment { variable, value } in assignments {
             self.check_variable(*variable)?;
-            set[variable.index] = Some(*value);
+            set[variable.index as usize] = Some(*value);
         }
         let check = |(index, value): (usize, Option<Word>)| {
             let value = value.ok_or_else(|| error!(InvalidArgument, "it was not `set`"));
@@ -271,30 +286,40 @@ impl Table {
         set.into_iter().enumerate().map(check).collect()
     }
 
-    /// What a variable's or a constant's `entry` holds in a submission with `values`.
+    /// What `entry` holds in a submission with `values`, if it is a variable or a constant.
     pub(super) fn value(&self, entry: usize, values: &[Word]) -> Word {
         match self.entries[entry].source {
             Source::Variable(variable) => values[variable],
             Source::Constant(value) => value,
-            _ => unreachable!("a count is a variable or a constant"),
+            _ => Word(0),
         }
     }
 
-    /// The grids of `list` that each submission must check. It checks those of constants now.
-    pub(super) fn variable_grids(&self, list: &CommandList) -> Result<Vec<VariableGrid>> {
-        let is_constant = |entry: usize| matches!(self.entries[entry].source, Source::Constant(_));
-        let mut grids = VariableGrid::all_of(list);
-        for grid in grids.extract_if(.., |grid| grid.entries().all(is_constant)) {
-            grid.check(|entry| self.value(entry, &[]))?;
+    /// The largest value that a `variable` of this table admits.
+    pub(super) fn upper_bound(&self, variable: VariableId) -> u32 {
+        *self.variables[variable.index as usize].range.end()
+    }
+
+    /// The largest value of a `count` that passed the check.
+    pub(super) fn largest(&self, count: &Count) -> Result<u32> {
+        match count.0 {
+            CountKind::Fixed(count) => Ok(count),
+            CountKind::Variable { id, divisor } => {
+                let bound = self.upper_bound(id);
+                ensure!(
+                    bound < u32::MAX,
+                    InvalidArgument,
+                    "its grid needs a variable from `variable_in`"
+                );
+                Ok(bound.div_ceil(divisor))
+            }
         }
-        Ok(grids)
     }
 
     /// For each variable, the value nearest to 1 that it admits.
     pub(crate) fn placeholders(&self) -> impl Iterator<Item = Assignment> {
-        self.variables.iter().enumerate().map(|(index, Declared { size, kind, range, .. })| {
+        self.variables.iter().map(|&Declared { id: variable, ref range, .. }| {
             let count = 1.min(*range.end()).max(*range.start());
-            let variable = VariableId { recorder: self.id, index, size: *size, kind: *kind };
             Assignment { variable, value: Word::of(&count.to_ne_bytes()) }
         })
     }

@@ -203,7 +203,7 @@ fn describe(list: &CommandList, index: usize) -> Option<Label> {
     if let Op::Dispatch(op) = list.op(index) {
         let info = &list.kernel(op.kernel).info;
         return Some(Label {
-            grid: list.fixed_grid(op),
+            grid: list.fixed_grid(index),
             bytes: spanned,
             location: info.location.clone(),
             ..label(ZoneKind::Dispatch, &info.name)

@@ -43,6 +43,8 @@ pub enum Part {
     Split,
     /// Bad sizes, ranks and overlaps, none of which reaches the other ranks.
     Refusals,
+    /// Collectives that are sent to two queues run in the order that they were sent.
+    TwoQueues,
 }
 
 impl Part {
@@ -55,6 +57,7 @@ impl Part {
         Self::Ring,
         Self::Split,
         Self::Refusals,
+        Self::TwoQueues,
     ];
 }
 
@@ -71,6 +74,7 @@ pub fn check(channel: &Channel, part: Part) -> Result<()> {
         Part::Ring => ring(channel),
         Part::Split => split(channel),
         Part::Refusals => refusals(channel),
+        Part::TwoQueues => two_queues(channel),
     };
     let (rank, count) = (channel.rank(), channel.count());
     result.map_err(|error| error.context(format_args!("{part:?} on rank {rank} of {count}")))
@@ -203,6 +207,28 @@ fn split(channel: &Channel) -> Result<()> {
     Ok(())
 }
 
+/// Each rank holds up another of its queues, so that only the library keeps their orders alike.
+fn two_queues(channel: &Channel) -> Result<()> {
+    let (device, own, count) = (channel.device(), channel.rank(), channel.count());
+    device
+        .queue(own as usize % 2)
+        .call(|| Ok(std::thread::sleep(std::time::Duration::from_millis(20))))
+        .send()?;
+    let send = |seed: u32| {
+        let array = device.array(&words(seed, own, SHARE))?;
+        let mut rec = device.record();
+        rec.collective(
+            channel,
+            Collective::all_reduce(Reduction::Sum, ElementType::U32, &array, &array),
+        )?;
+        device.queue(seed as usize % 2).submit(&rec.finish()?).send().map(|_| (seed, array))
+    };
+    (0..4).map(send).collect::<Result<Vec<_>>>()?.into_iter().try_for_each(|(seed, array)| {
+        let column = |at| sum((0..count).map(|rank| words(seed, rank, SHARE)[at]));
+        expect("a sum", array.buffer(), &Vec::from_iter((0..SHARE).map(column)))
+    })
+}
+
 fn refusals(channel: &Channel) -> Result<()> {
     use ErrorKind::{InvalidArgument, OutOfRange};
     let (device, count) = (channel.device(), channel.count());
@@ -210,6 +236,7 @@ fn refusals(channel: &Channel) -> Result<()> {
     let (first, second) = (device.allocate(whole + 8)?, device.allocate(whole + 8)?);
     let (a, b) = (|range| first.slice(range), |range| second.slice(range));
     let sum = |send, recv| Collective::all_reduce(Reduction::Sum, ElementType::F32, send, recv);
+    let ids = a(0..8)?.typed::<u32>()?;
     let mut rec = Recording::new(device, Style::DirectOneShot);
     for (what, collective, kind) in [
         ("unequal sides", sum(&a(0..8)?, &b(0..4)?), InvalidArgument),
@@ -225,6 +252,16 @@ fn refusals(channel: &Channel) -> Result<()> {
         (
             "all_to_all in place",
             Collective::all_to_all(8, &a(0..whole)?, &a(0..whole)?),
+            InvalidArgument,
+        ),
+        (
+            "an array of another type",
+            Collective::all_reduce(Reduction::Sum, ElementType::F32, &ids, &ids),
+            InvalidArgument,
+        ),
+        (
+            "arrays of two types",
+            Collective::broadcast(channel.rank(), &ids, &b(0..8)?.typed::<f32>()?),
             InvalidArgument,
         ),
         ("no such root", Collective::broadcast(count, &a(0..8)?, &b(0..8)?), OutOfRange),

@@ -4,7 +4,7 @@ use crate::collectives::{Part, check};
 use crate::context::{Cx, Outcome, Stop, in_parallel};
 
 tests! {
-    once: [kinds, replay, reductions, fp8_reductions, ring, split, refusals],
+    once: [kinds, replay, reductions, fp8_reductions, ring, split, refusals, two_queues],
     each_style: [],
 }
 
@@ -51,4 +51,8 @@ fn split(cx: &Cx) -> Outcome {
 
 fn refusals(cx: &Cx) -> Outcome {
     on_every_rank(cx, Part::Refusals)
+}
+
+fn two_queues(cx: &Cx) -> Outcome {
+    on_every_rank(cx, Part::TwoQueues)
 }

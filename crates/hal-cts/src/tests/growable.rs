@@ -17,6 +17,8 @@ tests! {
         a_call_does_not_wait_for_a_change_that_waits_for_later_work,
         running_out_leaves_the_buffer_as_it_was,
         only_the_whole_of_a_reserved_buffer_changes,
+        new_memory_never_shows_old_bytes,
+
     ],
     each_style: [commands_go_on_working_through_every_change],
 }
@@ -222,4 +224,30 @@ fn commands_go_on_working_through_every_change(cx: &Cx) -> Outcome {
     cx.queue(0).submit(&commands).bind([&other]).send()?.wait()?;
     assert_holds(&target, &vec![9u32; COUNT]);
     Ok(())
+}
+
+fn new_memory_never_shows_old_bytes(cx: &Cx) -> Outcome {
+    const LEN: usize = 3 * MIB + 5;
+    let assert_zeros_and_soil = |buffer: &Buffer| {
+        assert_holds(buffer, &vec![0u8; buffer.len()]);
+        cx.queue(0).fill(buffer, 0xa5u8).send()?.wait()
+    };
+    for _ in 0..3 {
+        for kind in cx.kinds()? {
+            assert_zeros_and_soil(&cx.device.allocate_in(kind, LEN)?)?;
+        }
+        #[cfg(unix)]
+        if cx.device.info().features.shareable_memory {
+            assert_zeros_and_soil(&cx.device.allocate_shareable(LEN)?)?;
+        }
+    }
+    let buffer = reserve(cx, 64 * MIB)?;
+    for kept in [0, 7, MIB, 0] {
+        buffer.resize(kept)?;
+        buffer.resize(LEN)?;
+        assert_zeros_and_soil(&buffer.slice(kept..LEN)?)?;
+    }
+    buffer.sleep(Contents::Discard)?;
+    buffer.wake()?;
+    Ok(assert_zeros_and_soil(&buffer.slice(..LEN)?)?)
 }

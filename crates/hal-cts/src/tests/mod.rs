@@ -24,6 +24,7 @@ macro_rules! tests {
 }
 
 mod alloca;
+mod arrays;
 mod bounded;
 mod collective;
 mod composition;
@@ -38,6 +39,7 @@ mod failure;
 mod growable;
 mod host;
 mod indirect;
+mod launch;
 mod lifetime;
 mod memory;
 mod order;
@@ -63,6 +65,8 @@ pub(crate) const TOPICS: &[(&str, &[Test])] = &[
     ("order", order::TESTS),
     ("indirect", indirect::TESTS),
     ("variables", variables::TESTS),
+    ("arrays", arrays::TESTS),
+    ("launch", launch::TESTS),
     ("reach", reach::TESTS),
     ("composition", composition::TESTS),
     ("control", control::TESTS),

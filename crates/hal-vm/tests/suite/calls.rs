@@ -15,6 +15,7 @@ pub(super) const MODEL: &[u8] = include_bytes!("../fixtures/model.vmfb");
 super::tests![
     a_recorded_command_buffer_serves_many_calls_in_flight,
     dynamic_shapes_take_any_size,
+    tensors_and_arrays_share_their_memory,
     embedded_weights_reach_the_device,
     outputs_feed_the_next_call_on_another_queue,
     the_host_reads_results_to_loop_and_to_return_scalars,
@@ -206,5 +207,18 @@ fn true_checks_pass_and_false_ones_name_the_element(device: &Device) -> Result<(
         assert_fails(model.call(name, &[]), Aborted, cause);
     }
     assert_eq!(model.checks(), 9);
+    Ok(())
+}
+
+fn tensors_and_arrays_share_their_memory(device: &Device) -> Result<()> {
+    let array = device.array(&[1f32, 2.0, 3.0, 4.0])?;
+    let tensor = Tensor::from_array(&array, &[2, 2])?;
+    device.queue(0).fill(&tensor.array::<f32>()?.slice(2..)?, 0.5).send()?;
+    assert_eq!(
+        (tensor.to_string(), array.download()?),
+        ("2x2xf32".into(), vec![1.0, 2.0, 0.5, 0.5])
+    );
+    assert_fails(tensor.array::<i32>(), InvalidArgument, "2x2xf32 is not of i32");
+    assert_fails(Tensor::from_array(&array, &[3]), InvalidArgument, "takes 12 bytes");
     Ok(())
 }

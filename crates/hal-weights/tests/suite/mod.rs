@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use hal_core::{Buffer, Device, ErrorKind, MemoryKind, Result, Semaphore};
 use hal_weights::{Load, Weights};
+use half::{bf16, f16};
 use libtest_mimic::{Arguments, Trial};
 use serde_json::json;
 use tempfile::TempDir;
@@ -30,6 +31,7 @@ pub(crate) fn run(open: Option<impl Fn() -> Result<Device> + Copy + Send + 'stat
         a_file_that_is_renamed_or_removed_still_loads,
         overlapping_targets_are_refused,
         a_loaded_buffer_takes_no_other_type_or_shape,
+        an_array_takes_only_tensors_of_its_type,
         tied_weights_share_a_buffer_and_reload_into_it,
         only_the_host_maps_and_writes_stay_private,
     ];
@@ -224,6 +226,34 @@ fn a_loaded_buffer_takes_no_other_type_or_shape(device: &Device) -> Result<()> {
         assert!(error.contains("its target holds BF16 [1, 2]"), "{error}");
         add(&wrong.tensor("w")?.part(0..4)?)?;
     }
+    Ok(())
+}
+
+fn an_array_takes_only_tensors_of_its_type(device: &Device) -> Result<()> {
+    let entry = |dtype, start: usize| json!({"dtype": dtype, "shape": [2], "data_offsets": [start, start + 4]});
+    let header = json!({"brain": entry("BF16", 0), "half": entry("F16", 4)}).to_string();
+    let data = [0x80, 0x3f, 0, 0x40, 0, 0x3c, 0, 0x40];
+    let weights =
+        Weights::from_bytes([&header.len().to_le_bytes(), header.as_bytes(), &data].concat())?;
+    let (brain, half) = (weights.tensor("brain")?, weights.tensor("half")?);
+    let (mut load, target) = (Load::new(&device.queue(0)), device.zeros::<f16>(2)?);
+    for refused in [
+        load.add_into(brain, &target),
+        load.add_array::<f16>(brain).map(drop),
+        load.add_array::<u16>(brain).map(drop),
+        load.add_array::<[u8; 2]>(brain).map(drop),
+    ] {
+        let error = refused.unwrap_err().to_string();
+        assert!(
+            error.contains("\"brain\"") && error.contains("it is BF16, but its array"),
+            "{error}"
+        );
+    }
+    let loaded = load.add_array::<bf16>(brain)?;
+    load.add_into(half, &target)?;
+    load.submit().send()?;
+    assert_eq!(loaded.download()?, [1.0, 2.0].map(bf16::from_f32));
+    assert_eq!(target.download()?, [1.0, 2.0].map(f16::from_f32));
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use hal_core::trace::{self, Activity};
 use hal_core::{Result, ensure};
 use smallvec::{SmallVec, smallvec};
 
-use super::child::{Child, Contents};
+use super::child::{Contents, Outline};
 use super::control::{Handle, Moment};
 use super::instance::{Instance, Node, Parts};
 use super::node::{Place, Transfer};
@@ -149,7 +149,7 @@ impl<'a> Builder<'a> {
             true => place.add_early_kernel(&launch)?,
             false => place.add_kernel(&launch)?,
         };
-        self.parts.nodes.push(Node::Kernel { node, is_empty: launch.is_empty });
+        self.parts.nodes.push(Node::Kernel { node, grid: launch.grid() });
         Ok(Ends { are_dispatches: matches!(command, Command::Dispatch(_)), ..Ends::at(node) })
     }
 
@@ -180,12 +180,12 @@ impl<'a> Builder<'a> {
                 none => none.insert(Owned::stream(self.context)?),
             };
             let captured = capture::alone(op, self.work, stream)?;
-            let contents = Contents::of(&captured)?;
+            let outline = Outline::of(&captured)?;
+            let contents = outline.contents();
             if contents <= most {
                 let node = place.add_child(&captured)?;
                 self.parts.tracked.extend(entries.filter(|_| contents > Contents::Kernels));
-                let child = Child::new(node, captured, contents, op, self.work);
-                self.parts.nodes.push(Node::Child(Box::new(child)));
+                self.parts.nodes.push(Node::Child(node, outline));
                 return Ok(Ends::at(node));
             }
             demands.get_or_init(|| contents);
@@ -198,7 +198,7 @@ impl<'a> Builder<'a> {
         };
         // SAFETY: it is not in a body.
         let nodes = unsafe { inline.add(op, self.work, place) }?;
-        self.parts.inline.extend(entries.clone());
+        self.parts.inline.extend(entries.clone().chain(op.variables.iter().map(Region::entry)));
         self.parts.tracked.extend(entries);
         self.parts.nodes.push(Node::Nothing);
         self.narrow(graph, Ends { nodes: nodes.into(), are_dispatches: false })

@@ -5,7 +5,9 @@ use hal_core::Result;
 use hal_core::backend::{Command, Work};
 use smallvec::SmallVec;
 
-use super::child::Child;
+use super::cache::{self, Cost};
+use super::capture;
+use super::child::Outline;
 use super::control::{Handle, Moment};
 use super::node::{Transfer, Updater};
 use super::sites::Sites;
@@ -24,8 +26,8 @@ pub(super) struct Instance {
     /// against.
     watch: Watch,
     launches: u64,
-    /// The sites that were last re-pointed.
-    stale: Vec<u32>,
+    /// Whether a grid has been changed, which slows every later replay.
+    is_reshaped: bool,
 }
 
 // SAFETY: a graph may move between threads, and `&mut self` keeps it on one at a time.
@@ -47,18 +49,25 @@ pub(super) struct Parts {
 /// What re-pointing one command updates.
 pub(super) enum Node {
     Nothing,
-    Kernel { node: CUgraphNode, is_empty: bool },
+    /// It is disabled while it has no grid.
+    Kernel {
+        node: CUgraphNode,
+        grid: Option<[u32; 3]>,
+    },
     Transfer(CUgraphNode),
-    Child(Box<Child>),
+    Child(CUgraphNode, Outline),
     Deciders(Handle, Vec<(Moment, CUgraphNode)>),
 }
 
 /// Why an instance cannot be re-pointed.
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Outdated {
     /// Some was released, or the driver refused other memory, as it does the host's for the GPU's.
     Memory,
-    Child,
-    Kernel,
+    /// An inline operation has other operands.
+    Inline,
+    /// The driver, or a child's outline, does not allow the update. Or slots have begun or ceased to alias.
+    Refused,
 }
 
 impl Instance {
@@ -72,7 +81,7 @@ impl Instance {
             Owned::new(context, raw, api.cuGraphExecDestroy)
         };
         for node in &parts.nodes {
-            if let &Node::Kernel { node, is_empty: true } = node {
+            if let &Node::Kernel { node, grid: None } = node {
                 // SAFETY: it is the graph's node.
                 unsafe { Updater::new(&exec, node) }.disable()?;
             }
@@ -90,7 +99,7 @@ impl Instance {
             table: work.table.to_vec(),
             serial: work.serial,
             launches: 0,
-            stale: Vec::new(),
+            is_reshaped: false,
         })
     }
 
@@ -98,36 +107,41 @@ impl Instance {
         self.launches
     }
 
-    /// Whether all that differs in `work` is of the kind that can be re-pointed.
-    pub(super) fn fits(&self, work: &Work<'_>) -> bool {
-        self.serial == work.serial
-            && self.parts.inline.iter().all(|&entry| self.table[entry] == work.table[entry])
+    pub(super) fn table(&self) -> &[u64] {
+        &self.table
     }
 
-    /// Updates the nodes whose entries differ in `work`. After either error it must not be launched.
+    /// Updates the nodes whose entries differ in `work`, and returns what this submission loses beside
+    /// one with a new instance at hand. After either error it must not be launched.
     pub(super) fn repoint(
         &mut self,
         work: &Work<'_>,
         sites: &Sites,
         lowering: &mut Lowering,
-    ) -> Result<Result<(), Outdated>> {
-        self.stale.clear();
+    ) -> Result<Result<Cost, Outdated>> {
+        let mut cost = if self.is_reshaped { sites.len() * cache::SLOWER_REPLAY } else { 0 };
         if self.watch.is_released() {
             return Ok(Err(Outdated::Memory));
+        } else if self.serial != work.serial {
+            return Ok(Err(Outdated::Refused));
         } else if self.table == work.table {
-            return Ok(Ok(()));
+            return Ok(Ok(cost));
         }
-        let changed: SmallVec<[usize; 8]> =
-            (0..self.table.len()).filter(|&entry| self.table[entry] != work.table[entry]).collect();
-        self.stale.extend(changed.iter().flat_map(|&entry| sites.users(entry)));
-        self.stale.sort_unstable();
-        self.stale.dedup();
-        for place in 0..self.stale.len() {
-            let site = self.stale[place] as usize;
+        let has_changed = |entry: &usize| self.table[*entry] != work.table[*entry];
+        if self.parts.inline.iter().any(has_changed) {
+            return Ok(Err(Outdated::Inline));
+        }
+        let changed: SmallVec<[usize; 8]> = (0..self.table.len()).filter(has_changed).collect();
+        let mut stale: SmallVec<[u32; 32]> =
+            changed.iter().flat_map(|&entry| sites.users(entry)).copied().collect();
+        stale.sort_unstable();
+        stale.dedup();
+        for site in stale.into_iter().map(|site| site as usize) {
             let command = sites.command(work.commands, site);
             let updated = self.update(site, &command, work, lowering);
-            if let Err(outdated) = updated.map_err(|error| lower::blame(&command, error))? {
-                return Ok(Err(outdated));
+            match updated.map_err(|error| lower::blame(&command, error))? {
+                Ok(more) => cost += more,
+                outdated => return Ok(outdated),
             }
             work.counters.count_repoint();
         }
@@ -137,7 +151,7 @@ impl Instance {
                 self.watch.replace(index, work.table[entry]);
             }
         }
-        Ok(Ok(()))
+        Ok(Ok(cost))
     }
 
     fn update(
@@ -146,20 +160,24 @@ impl Instance {
         command: &Command<'_>,
         work: &Work<'_>,
         lowering: &mut Lowering,
-    ) -> Result<Result<(), Outdated>> {
+    ) -> Result<Result<Cost, Outdated>> {
         // SAFETY: all of the parts' nodes are the graph's.
         let updater = |node| unsafe { Updater::new(&self.exec, node) };
-        Ok(match (&mut self.parts.nodes[site], command) {
-            (Node::Kernel { node, is_empty }, _) => {
+        let mut cost = cache::NEW_ARGUMENTS;
+        let updated = match (&mut self.parts.nodes[site], command) {
+            (Node::Kernel { node, grid }, _) => {
                 let launch = lowering.kernel(command, work.table)?;
-                let node = updater(*node);
-                match (std::mem::replace(is_empty, launch.is_empty), launch.is_empty) {
-                    (false, false) => node.set_kernel(&launch),
-                    (true, false) => node.set_kernel(&launch).and_then(|()| node.enable()),
-                    (false, true) => node.disable(),
-                    (true, true) => Ok(()),
+                let (node, old) = (updater(*node), std::mem::replace(grid, launch.grid()));
+                if old != *grid {
+                    (cost, self.is_reshaped) = (cache::NEW_GRID, true);
                 }
-                .map_err(|_| Outdated::Kernel)
+                match (old, grid) {
+                    (Some(_), Some(_)) => node.set_kernel(&launch),
+                    (None, Some(_)) => node.set_kernel(&launch).and_then(|()| node.enable()),
+                    (Some(_), None) => node.disable(),
+                    (None, None) => Ok(()),
+                }
+                .map_err(|_| Outdated::Refused)
             }
             (Node::Transfer(node), _) => {
                 let transfer = Transfer::of(command, work.table)?;
@@ -167,13 +185,16 @@ impl Instance {
                 let set = || unsafe { updater(*node).set_transfer(&transfer) };
                 self.watch.unless_released(set).and_then(Result::ok).ok_or(Outdated::Memory)
             }
-            (Node::Child(child), Command::Native(op)) => {
-                let node = updater(child.node);
+            (Node::Child(node, outline), Command::Native(op)) => {
                 let stream = self.parts.capturing.as_ref().expect("the first capture made it");
-                let graph = child.graph_for(op, work, stream)?;
+                let graph = capture::alone(op, work, stream)?;
+                if Outline::of(&graph)? != *outline {
+                    return Ok(Err(Outdated::Refused));
+                }
+                cost = cache::CAPTURE;
                 // SAFETY: if it has fills or copies, its entries are watched.
-                match self.watch.unless_released(|| unsafe { node.set_child(graph) }) {
-                    Some(set) => set.map_err(|_| Outdated::Child),
+                match self.watch.unless_released(|| unsafe { updater(*node).set_child(&graph) }) {
+                    Some(set) => set.map_err(|_| Outdated::Refused),
                     None => Err(Outdated::Memory),
                 }
             }
@@ -181,13 +202,14 @@ impl Instance {
                 for &(moment, node) in &*deciders {
                     let launch = handle.decider(command, moment, work.table, lowering)?;
                     if updater(node).set_kernel(&launch).is_err() {
-                        return Ok(Err(Outdated::Kernel));
+                        return Ok(Err(Outdated::Refused));
                     }
                 }
                 Ok(())
             }
-            (Node::Nothing | Node::Child(_), _) => Ok(()),
-        })
+            (Node::Nothing | Node::Child(..), _) => Ok(()),
+        };
+        Ok(updated.map(|()| cost))
     }
 
     /// # Safety
@@ -202,14 +224,5 @@ impl Instance {
     pub(super) fn upload(&self, stream: &Owned<CUstream>) -> Result<()> {
         // SAFETY: the handles are live, and nothing runs.
         unsafe { call!(stream.context().api(), cuGraphUpload(self.exec.raw(), stream.raw())) }
-    }
-
-    /// Frees what re-pointing has left over, which can wait until the GPU has its work.
-    pub(super) fn tidy(&mut self) {
-        for &site in &self.stale {
-            if let Node::Child(child) = &mut self.parts.nodes[site as usize] {
-                child.forget_oldest();
-            }
-        }
     }
 }

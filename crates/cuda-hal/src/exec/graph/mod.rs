@@ -5,18 +5,20 @@
 //! Each queue has *instances* of its own: launches of one instance never overlap, and updating it
 //! affects only later launches, so one is enough for any number of submissions in flight. A
 //! submission compares its table with the instance's, and *re-points* the nodes of what differs.
+//! Values and buffers that recur get instances of their own (`cache`), which need no such update.
 //!
 //! | command | its node | re-pointed by |
 //! |---|---|---|
 //! | dispatch | a kernel, disabled while its grid is empty | new parameters |
 //! | fill or copy | the driver's own kind; over a slot, a kernel of ours | new parameters |
 //! | loop or branch | a conditional node, and kernels that decide it (`control`) | new parameters |
-//! | native operation | a child graph (`child`) if it is over a slot or in a body | another capture |
+//! | native operation | a child graph (`child`) if it has slots or variables, or is in a body | another capture |
 //! | | otherwise whatever it enqueues, captured *inline* (`capture`) | nothing: another instance |
 //!
 //! An instance that cannot be re-pointed is built again, in a [`Style`] that avoids the cause.
 
 mod build;
+mod cache;
 mod capture;
 mod child;
 mod control;
@@ -24,37 +26,42 @@ mod instance;
 mod node;
 mod sites;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use cuda_driver_sys::CUstream;
 use hal_core::backend::{Command, CommandList, Native, Work};
 use hal_core::{Error, ErrorKind, Result, trace};
 
+use self::cache::{Cache, Keys, Level};
 use self::instance::{Instance, Outdated};
 use self::sites::Sites;
-use crate::driver::{Context, Owned};
+use crate::driver::{Context, Owned, lock};
 use crate::exec::lower::Lowering;
 use crate::exec::stream::LONG_TRANSFER;
 use crate::module::builtins::Builtins;
 
-/// How many instances a queue keeps, and how many captures a child does.
-const KEPT: usize = 8;
+/// After so many builds for inline operations' operands, those become children if they can.
+const MAX_INLINE_REBUILDS: u32 = 16;
 
 /// The graphs of one command buffer.
 pub(crate) struct Graphs {
     sites: Sites,
     /// Whether the GPU decides anything in it, which hal-core can do instead.
     has_control_flow: bool,
-    state: Mutex<State>,
+    /// A queue takes its own out while it uses it.
+    #[expect(clippy::vec_box, reason = "each is moved twice for every submission")]
+    queues: Mutex<Vec<Box<OnQueue>>>,
 }
 
-#[derive(Default)]
-struct State {
-    /// Each with the address of its stream, least recently used first.
-    instances: Vec<(usize, Box<Instance>)>,
+/// What one queue has built.
+struct OnQueue {
+    /// The address of its stream.
+    queue: usize,
+    cache: Cache<Box<Instance>>,
     style: Style,
-    /// The streams on which the driver will not have the GPU decide, and why.
-    refusals: Vec<(usize, Error)>,
+    inline_rebuilds: u32,
+    /// Why the driver will not have the GPU decide on this stream.
+    refusal: Option<Error>,
 }
 
 /// The choices with which the next instance is built.
@@ -78,13 +85,11 @@ enum KernelTransfers {
 /// Which native operations outside bodies are child graphs.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Children {
-    /// Those over slots that only launch, fill and copy. Any others may need the [one
+    /// Those with slots or variables that only launch, fill and copy. Any others may need the [one
     /// capture](capture::Inline) that they share inline.
     #[default]
-    OverSlots,
-    /// After a new instance's child could not be swapped, as when cuBLAS keeps changing kernels.
-    None,
-    /// After the inline ones had more sets of addresses than a queue keeps instances.
+    Changing,
+    /// After the inline ones' operands have kept changing.
     All,
 }
 
@@ -102,7 +107,7 @@ impl Graphs {
                 builtins.copy_and_fill()?;
             }
         }
-        Ok(Self { sites, has_control_flow, state: Mutex::default() })
+        Ok(Self { sites, has_control_flow, queues: Mutex::default() })
     }
 
     /// Launches `work`. The context must be current. After an error, none of it has started.
@@ -117,110 +122,116 @@ impl Graphs {
         stream: &Owned<CUstream>,
         lowering: &mut Lowering,
     ) -> Result<()> {
-        self.with_instance(work, stream, lowering, |instance| {
-            let _groups = trace::replaying(work.commands);
-            // SAFETY: the instance now points at the memory that the caller keeps valid.
-            unsafe { instance.launch(stream) }
+        self.on_queue(stream, |own| {
+            let keys = self.sites.keys(work);
+            let found = own.cache.take(keys);
+            self.enqueue(own, keys, found, work, stream.context(), lowering, |instance| {
+                let _groups = trace::replaying(work.commands);
+                // SAFETY: the instance now points at the memory that the caller keeps valid.
+                unsafe { instance.launch(stream) }
+            })
         })
     }
 
-    /// Makes the instance for `work`, and puts it on the GPU. The context must be current.
+    /// Makes an instance for `work`, and puts it on the GPU. The context must be current.
     pub(crate) fn upload(
         &self,
         work: &Work<'_>,
         stream: &Owned<CUstream>,
         lowering: &mut Lowering,
     ) -> Result<()> {
-        self.with_instance(work, stream, lowering, |instance| instance.upload(stream))
+        self.on_queue(stream, |own| {
+            let keys = self.sites.keys(work);
+            let found = own
+                .cache
+                .take_own(keys, |instance| self.sites.is_same(instance.table(), work.table));
+            self.enqueue(own, keys, found, work, stream.context(), lowering, |instance| {
+                instance.upload(stream)
+            })
+        })
     }
 
-    fn with_instance(
+    fn on_queue(
         &self,
-        work: &Work<'_>,
         stream: &Owned<CUstream>,
+        function: impl FnOnce(&mut OnQueue) -> Result<()>,
+    ) -> Result<()> {
+        let queue = stream.raw().addr();
+        let known = lock(&self.queues).extract_if(.., |own| own.queue == queue).next();
+        let mut own = known.unwrap_or_else(|| {
+            let cache = Cache::new(self.sites.len(), self.sites.build_cost());
+            Box::new(OnQueue {
+                queue,
+                cache,
+                style: Style::default(),
+                inline_rebuilds: 0,
+                refusal: None,
+            })
+        });
+        let outcome = own.refusal.clone().map_or_else(|| function(&mut own), Err);
+        lock(&self.queues).push(own);
+        outcome
+    }
+
+    /// Re-points the instance that the cache has `found`, or else builds one, and has it enqueued.
+    #[expect(clippy::too_many_arguments, reason = "both callers have all of them at hand")]
+    fn enqueue(
+        &self,
+        own: &mut OnQueue,
+        keys: Keys,
+        (level, found): (Level, Option<Box<Instance>>),
+        work: &Work<'_>,
+        context: &Context,
         lowering: &mut Lowering,
         enqueue: impl FnOnce(&mut Instance) -> Result<()>,
     ) -> Result<()> {
-        let queue = stream.raw().addr();
-        let mut instance = match self.reuse(queue, work, lowering)? {
-            Some(instance) => instance,
-            None => Box::new(self.build(queue, work, stream.context(), lowering)?),
+        let (mut instance, cost) = match found {
+            None => (self.build(own, work, context, lowering)?, 0),
+            Some(mut instance) => match instance.repoint(work, &self.sites, lowering)? {
+                Ok(cost) => (instance, cost),
+                Err(outdated) => {
+                    own.avoid(outdated, &instance);
+                    drop(instance);
+                    // Another instance would not outlast its memory either.
+                    let cost =
+                        if outdated == Outdated::Memory { 0 } else { own.cache.build_cost() };
+                    (self.build(own, work, context, lowering)?, cost)
+                }
+            },
         };
         enqueue(&mut instance)?;
-        instance.tidy();
-        self.state().instances.push((queue, instance));
+        own.cache.put(keys, level, instance, cost);
         Ok(())
     }
 
     fn build(
         &self,
-        queue: usize,
+        own: &mut OnQueue,
         work: &Work<'_>,
         context: &Context,
         lowering: &mut Lowering,
-    ) -> Result<Instance> {
-        let state = self.state();
-        if let Some((_, refusal)) = state.refusals.iter().find(|(owner, _)| *owner == queue) {
-            return Err(refusal.clone());
-        }
-        let style = state.style;
-        drop(state);
-        build::instantiate(work, &self.sites, style, context, lowering).map_err(|error| {
-            if !(self.has_control_flow && is_refusal(&error)) {
-                return error;
-            }
-            let refusal = error.with_kind(ErrorKind::Unsupported);
-            self.state().refusals.push((queue, refusal.clone()));
-            refusal
+    ) -> Result<Box<Instance>> {
+        let built = build::instantiate(work, &self.sites, own.style, context, lowering);
+        built.map(Box::new).map_err(|error| match self.has_control_flow && is_refusal(&error) {
+            true => own.refusal.insert(error.with_kind(ErrorKind::Unsupported)).clone(),
+            false => error,
         })
-    }
-
-    /// One of the queue's instances, re-pointed for `work`. Without one, there is room for another.
-    fn reuse(
-        &self,
-        queue: usize,
-        work: &Work<'_>,
-        lowering: &mut Lowering,
-    ) -> Result<Option<Box<Instance>>> {
-        let mut state = self.state();
-        let Some(mut instance) = state.take(queue, |instance| instance.fits(work)) else {
-            let evicted = state.evict(queue);
-            drop(state);
-            drop(evicted); // If it is still running, the driver frees it afterwards.
-            return Ok(None);
-        };
-        drop(state);
-        match instance.repoint(work, &self.sites, lowering)? {
-            Ok(()) => return Ok(Some(instance)),
-            Err(Outdated::Child) if instance.launches() <= 1 => {
-                self.state().style.children = Children::None;
-            }
-            Err(Outdated::Memory) if instance.launches() <= 1 => {
-                self.state().style.kernel_transfers = KernelTransfers::All;
-            }
-            Err(_) => {}
-        }
-        Ok(None)
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl State {
-    fn take(&mut self, queue: usize, fits: impl Fn(&Instance) -> bool) -> Option<Box<Instance>> {
-        let place = self.instances.iter().position(|(owner, it)| *owner == queue && fits(it))?;
-        Some(self.instances.remove(place).1)
-    }
-
-    /// The queue's least recently used instance, if it has as many as it keeps.
-    fn evict(&mut self, queue: usize) -> Option<Box<Instance>> {
-        if self.instances.iter().filter(|(owner, _)| *owner == queue).count() < KEPT {
-            return None;
+impl OnQueue {
+    /// Chooses a style in which later instances are less likely to become `outdated` as this one has.
+    fn avoid(&mut self, outdated: Outdated, instance: &Instance) {
+        match outdated {
+            Outdated::Memory if instance.launches() <= 1 => {
+                self.style.kernel_transfers = KernelTransfers::All
+            }
+            Outdated::Inline if self.inline_rebuilds == MAX_INLINE_REBUILDS => {
+                self.style.children = Children::All
+            }
+            Outdated::Inline => self.inline_rebuilds += 1,
+            _ => {}
         }
-        self.style.children = Children::All;
-        self.take(queue, |_| true)
     }
 }
 
@@ -232,8 +243,10 @@ impl Style {
 
     fn tries_child(self, op: &Native<'_>) -> bool {
         match self.children {
-            Children::OverSlots => !op.is_collective && op.operands.iter().any(|it| it.is_bound()),
-            Children::None => false,
+            Children::Changing => {
+                !op.is_collective
+                    && (!op.variables.is_empty() || op.operands.iter().any(|it| it.is_bound()))
+            }
             Children::All => true,
         }
     }

@@ -1,15 +1,24 @@
 //! One numbering of all of a list's commands, with those of a body after the command that has it.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::OnceLock;
 
-use hal_core::backend::{Command, CommandList};
+use hal_core::backend::{Command, CommandList, Region, Work};
 
+use super::cache::{self, Cost, Keys};
 use super::child::Contents;
 
+#[derive(Default)]
 pub(super) struct Sites {
     all: Vec<Site>,
     /// For each entry of the table, the sites that move with it.
     users: Vec<Vec<u32>>,
+    /// The entries of slots and variables.
+    changing: Vec<usize>,
+    /// Those of them that native operations use.
+    captured: Vec<usize>,
+    natives: usize,
+    has_variable_grids: bool,
 }
 
 /// Where one command is.
@@ -30,8 +39,12 @@ struct Body {
 
 impl Sites {
     pub(super) fn of(commands: &CommandList) -> Self {
-        let mut sites = Self { all: Vec::with_capacity(commands.len()), users: Vec::new() };
+        let mut sites = Self::default();
         sites.add(commands, None);
+        for entries in [&mut sites.changing, &mut sites.captured] {
+            entries.sort_unstable();
+            entries.dedup();
+        }
         sites
     }
 
@@ -43,6 +56,23 @@ impl Sites {
                 self.users.resize_with(self.users.len().max(entry + 1), Vec::new);
                 self.users[entry].push(site);
             }
+            // A variable is a region of no bytes.
+            let changing = list
+                .regions(index)
+                .iter()
+                .filter(|it| it.is_bound() || it.is_empty())
+                .map(Region::entry);
+            self.changing.extend(changing.clone());
+            match list.command(index) {
+                Command::Dispatch(dispatch) => {
+                    self.has_variable_grids |= dispatch.has_variable_grid()
+                }
+                Command::Native(_) => {
+                    self.natives += 1;
+                    self.captured.extend(changing);
+                }
+                _ => {}
+            }
             for (body, place) in list.bodies(index).iter().zip(0..) {
                 self.add(body, Some(Body { owner: site, place }));
             }
@@ -51,6 +81,25 @@ impl Sites {
 
     pub(super) fn len(&self) -> usize {
         self.all.len()
+    }
+
+    pub(super) fn build_cost(&self) -> Cost {
+        self.len() * cache::BUILD + self.natives * cache::CAPTURE
+    }
+
+    pub(super) fn keys(&self, work: &Work<'_>) -> Keys {
+        let mut hasher = DefaultHasher::new();
+        (work.serial, self.has_variable_grids.then_some(work.grids)).hash(&mut hasher);
+        let [shape, exact] = [&self.captured, &self.changing].map(|entries| {
+            entries.iter().for_each(|&entry| hasher.write_u64(work.table[entry]));
+            hasher.finish()
+        });
+        Keys { exact, shape }
+    }
+
+    /// Whether two tables have the same slots and variables.
+    pub(super) fn is_same(&self, first: &[u64], second: &[u64]) -> bool {
+        self.changing.iter().all(|&entry| first[entry] == second[entry])
     }
 
     pub(super) fn users(&self, entry: usize) -> &[u32] {

@@ -1,15 +1,14 @@
 //! Finding the nodes of a captured graph that would be wrong when it is replayed.
 
 use std::collections::BTreeMap;
-use std::ptr;
 
 use cuda_driver_sys::{
     Api, CUDA_MEM_ALLOC_NODE_PARAMS, CUDA_MEMCPY3D, CUgraph, CUgraphNodeType as Type, CUmemorytype,
     CUpointer_attribute, CUresult,
 };
-use hal_core::{Result, ensure};
+use hal_core::{Result, ensure, error};
 
-use crate::driver::{Owned, call, graph_nodes};
+use crate::driver::{Owned, call};
 
 /// How a graph that passed can run.
 #[derive(Clone, Copy)]
@@ -23,8 +22,7 @@ pub(super) enum Reuse {
 /// Checks that `graph` can be replayed any number of times. The context must be current.
 pub(super) fn audit(graph: &Owned<CUgraph>) -> Result<Reuse> {
     let api = graph.context().api();
-    // SAFETY: the graph is live, and no other thread has it.
-    let findings = unsafe { Findings::of(api, graph.raw()) }?;
+    let findings = Findings::of(graph)?;
 
     let unfreed = || findings.allocations.values().filter(|it| it.balance > 0);
     ensure!(
@@ -77,29 +75,17 @@ struct CopyEnd {
 }
 
 impl Findings {
-    /// Visits every node, in child graphs too.
-    ///
-    /// # Safety
-    ///
-    /// `graph` is live, and no other thread uses it.
-    unsafe fn of(api: &Api, graph: CUgraph) -> Result<Self> {
+    fn of(graph: &Owned<CUgraph>) -> Result<Self> {
+        let api = graph.context().api();
         let mut it =
             Self { allocations: BTreeMap::new(), copy_ends: Vec::new(), reuse: Reuse::AsChild };
         // SAFETY: each node is asked only what fits its type.
         unsafe {
-            let mut pending = graph_nodes(api, graph)?;
-            while let Some(node) = pending.pop() {
-                let mut kind = Type::CU_GRAPH_NODE_TYPE_EMPTY;
-                call!(api, cuGraphNodeGetType(node, &mut kind))?;
+            for (node, kind) in graph.nodes()? {
                 match kind {
                     Type::CU_GRAPH_NODE_TYPE_KERNEL
                     | Type::CU_GRAPH_NODE_TYPE_MEMSET
                     | Type::CU_GRAPH_NODE_TYPE_EMPTY => {}
-                    Type::CU_GRAPH_NODE_TYPE_GRAPH => {
-                        let mut child = ptr::null_mut();
-                        call!(api, cuGraphChildGraphNodeGetGraph(node, &mut child))?;
-                        pending.extend(graph_nodes(api, child)?);
-                    }
                     Type::CU_GRAPH_NODE_TYPE_MEMCPY => {
                         let mut copy = CUDA_MEMCPY3D::default();
                         call!(api, cuGraphMemcpyNodeGetParams(node, &mut copy))?;
@@ -117,6 +103,14 @@ impl Findings {
                         let mut address = 0;
                         call!(api, cuGraphMemFreeNodeGetParams(node, &mut address))?;
                         it.allocations.entry(address).or_default().balance -= 1;
+                    }
+                    // Batched copies are among the kinds that cannot be looked into.
+                    unknown if unknown.0 > Type::CU_GRAPH_NODE_TYPE_CONDITIONAL.0 => {
+                        return Err(error!(
+                            Unsupported,
+                            "the capture has a node of type {}, such as a batched copy, whose memory cannot be checked: enqueue plain copies",
+                            unknown.0
+                        ));
                     }
                     _ => it.reuse = Reuse::OneInstance,
                 }

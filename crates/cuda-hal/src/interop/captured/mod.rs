@@ -4,7 +4,6 @@ mod audit;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
 
 use cuda_driver_sys::{
     CUgraph, CUgraphExec, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
@@ -78,13 +77,11 @@ impl NativeOp {
         let graph = unsafe { capture(context, stream, || enqueue(&mut owner)) }?;
         let reuse = context.with(|| audit::audit(&graph))?;
         let exec = context.with(|| instantiate(&graph))?;
-        let work = Mutex::new(Captured { exec, graph, addresses: None, _owner: owner });
-        let replay = move |call: &NativeCall<'_>| {
-            work.lock().unwrap_or_else(PoisonError::into_inner).replay(call)
-        };
+        let work = Captured { exec, graph, addresses: None, _owner: owner };
+        let replay = Self::replayed(work, Captured::replay);
         Ok(match reuse {
-            Reuse::AsChild => Self::new(replay),
-            Reuse::OneInstance => Self::uncaptured(replay),
+            Reuse::AsChild => replay,
+            Reuse::OneInstance => replay.on_every_submission(),
         })
     }
 }
