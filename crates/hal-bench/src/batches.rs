@@ -9,7 +9,7 @@ use crate::report::{Report, Target};
 use crate::serving::{Adder, STEP};
 use crate::workload::{Bench, KERNELS, THREADS, WORDS};
 
-const TURNS: usize = 20;
+const TURNS: usize = 30;
 /// Each turn sends this many steps.
 const SENDS: usize = 64;
 

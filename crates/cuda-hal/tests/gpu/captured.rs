@@ -258,7 +258,7 @@ fn captured_work_refuses_an_operand_that_moves(device: &Device) -> Result<()> {
         let mut rec = device.record_reusable();
         let slot = rec.slot(BYTES);
         // SAFETY: it runs only with `data` bound, which outlives it.
-        unsafe { rec.native("rotate", &[slot.write(), scratch.write()], op) }?;
+        unsafe { rec.native("rotate", &[slot.write(), scratch.overwrite()], op) }?;
         let commands = rec.finish()?;
         let submit = |buffer| device.queue(0).submit(&commands).bind([buffer]).send()?.wait();
         submit(&data)?;

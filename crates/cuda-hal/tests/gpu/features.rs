@@ -48,7 +48,7 @@ fn indirect_counts_must_be_whole_clusters(device: &Device) -> Result<()> {
     let run = |groups: u32| {
         let (counts, mut rec) = (device.upload(&[groups, 1, 1])?, device.record());
         // SAFETY: there is at most one workgroup for each word.
-        unsafe { rec.dispatch_indirect(&rotate, &counts, args![input.read(), out])? };
+        unsafe { rec.dispatch_indirect(&rotate, &counts, args![input.read(), out.overwrite()])? };
         device.queue(0).submit(&rec.finish()?).send()?.wait()
     };
     assert_eq!(run(6).map_err(|error| error.kind()), Err(ErrorKind::InvalidArgument));

@@ -59,7 +59,7 @@ pub(crate) fn log(level: Level, program: impl FnOnce() -> Result<()>) -> Result<
 }
 
 fn grouped(rig: &Rig) -> Result<CommandBuffer> {
-    let (a, b) = (rig.device.allocate_uninit(256)?, rig.device.allocate(256)?);
+    let (a, b) = (rig.device.allocate_uninit(256)?, rig.device.allocate_uninit(256)?);
     let mut rec = rig.device.record_reusable();
     rec.push_group("outer")?;
     rec.fill(&a, 1u8)?;

@@ -127,7 +127,7 @@ pub(super) fn overlapping_zones_get_lanes_of_their_own(rig: &Rig) -> Result<()> 
 pub(super) fn counters_follow_the_pool(rig: &Rig) -> Result<()> {
     let earlier = rig.device.allocate_uninit(1 << 20)?;
     let written = Written::by(|| {
-        let (a, b) = (rig.device.allocate_uninit(4 << 20)?, rig.device.allocate(2 << 20)?);
+        let (a, b) = (rig.device.allocate_uninit(4 << 20)?, rig.device.allocate_uninit(2 << 20)?);
         let pinned = rig.device.allocate_uninit_in(MemoryKind::Pinned, 1 << 20)?;
         drop((earlier, a, b, pinned));
         Ok(())

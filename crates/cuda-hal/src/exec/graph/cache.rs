@@ -5,19 +5,20 @@
 //! key, and a key gets its own instance once it has been charged as much as building one costs.
 //!
 //! So a batch size that recurs soon has a graph of its own, a position that changes on every send
-//! never does, and building costs no more than the updates that led to it.
+//! never does, and building costs at most a few times the updates that led to it.
 
 use std::collections::HashMap;
 
-/// Host time, in about tenths of a microsecond on an H100.
+/// Host time, in about tenths of a microsecond on an H100. Updates are charged about twice what they
+/// take, since a value that has come back a few times is likely to come back again.
 pub(super) type Cost = usize;
 
 /// Building and instantiating one node.
 pub(super) const BUILD: Cost = 64;
 /// Giving a node other arguments.
-pub(super) const NEW_ARGUMENTS: Cost = 4;
+pub(super) const NEW_ARGUMENTS: Cost = 16;
 /// Giving a node another grid.
-pub(super) const NEW_GRID: Cost = 20;
+pub(super) const NEW_GRID: Cost = 32;
 /// Capturing a native operation.
 pub(super) const CAPTURE: Cost = 100;
 /// What each node adds to every later replay of an instance in which a grid was changed.
@@ -30,8 +31,9 @@ const MOST_KEPT: usize = 256;
 /// An instance makes room only after it has gone unused for this many submissions. So values that
 /// cycle through more than are kept do not keep replacing each other.
 const IDLE: u64 = 4096;
-/// The charges are forgotten when this many keys have some.
-const MAX_CHARGED: usize = 1024;
+/// The charges are forgotten when this many keys have some, so that a value which comes back only
+/// after more others than could be kept, as a position does, never gets an instance.
+const MAX_CHARGED: usize = MOST_KEPT;
 
 /// From the most specific to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -220,17 +222,20 @@ mod tests {
     }
 
     #[test]
-    fn a_cycle_of_more_sizes_than_are_kept_settles() {
-        let cache = &mut cache();
-        let mut sends = (0..600).cycle().map(|batch| (batch, 0));
-        assert_eq!(simulate(cache, sends.by_ref().take(6000))[0], MOST_KEPT + 1);
-        assert_eq!(simulate(cache, sends.take(60_000))[0], 0);
+    fn positions_that_start_again_build_nothing() {
+        assert_eq!(
+            simulate(&mut cache(), (0..300).cycle().take(60_000).map(|position| (1, position))),
+            [1, 0]
+        );
     }
 
     #[test]
-    fn sizes_that_are_no_longer_used_make_room() {
-        let cache = &mut cache();
-        simulate(cache, (0..600).cycle().take(6000).map(|batch| (batch, 0)));
+    fn a_cycle_of_more_sizes_than_are_kept_settles_until_they_go_unused() {
+        let cache = &mut Cache::new(MAX_NODES / 32, NODES * BUILD);
+        let mut sends = (0..100).cycle().map(|batch| (batch, 0));
+        assert_eq!(simulate(cache, sends.by_ref().take(1000))[0], 32 + 1);
+        assert_eq!(simulate(cache, sends.take(20_000))[0], 0);
+
         let mut sends = (1000..1008).cycle().map(|batch| (batch, 0));
         assert_eq!(simulate(cache, sends.by_ref().take(2 * IDLE as usize))[0], 8);
         assert_eq!(simulate(cache, sends.take(100)), [0, 0]);
