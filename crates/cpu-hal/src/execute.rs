@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -22,18 +23,26 @@ impl Engine {
         Arc::new(Self { workers: Workers::new(threads) })
     }
 
-    /// Runs `commands` in program order, up to the first that fails.
+    /// Runs `commands` in program order, up to the first that fails. Each stores its `mark`.
     ///
     /// # Safety
     ///
     /// They were recorded for this device, and `table` holds the addresses of their memory.
-    pub(crate) unsafe fn run(&self, commands: &CommandList, table: &[u64]) -> Result<()> {
-        // SAFETY: the contract is the same.
-        hal_core::trace::issuing(commands).try_for_each(|it| unsafe { self.command(&it, table) })
+    pub(crate) unsafe fn run(
+        &self,
+        commands: &CommandList,
+        table: &[u64],
+        mark: &AtomicU64,
+    ) -> Result<()> {
+        hal_core::trace::issuing(commands).enumerate().try_for_each(|(index, command)| {
+            mark.store(commands.mark(index), Relaxed);
+            // SAFETY: the contract is the same.
+            unsafe { self.command(&command, table, mark) }
+        })
     }
 
     /// The contract is that of [`run`](Self::run).
-    unsafe fn command(&self, command: &Command<'_>, table: &[u64]) -> Result<()> {
+    unsafe fn command(&self, command: &Command<'_>, table: &[u64], mark: &AtomicU64) -> Result<()> {
         // SAFETY: hal-core has checked every region's bounds and alignment against that memory, and
         // whoever recorded a dispatch or a native operation vouched for it.
         unsafe {
@@ -58,12 +67,12 @@ impl Engine {
                         if transfer::load(it.condition.resolve(table)) == 0 {
                             break;
                         }
-                        self.run(it.body, table)?;
+                        self.run(it.body, table, mark)?;
                     }
                 }
                 Command::Branch(it) => match transfer::load(it.condition.resolve(table)) {
-                    0 => self.run(it.otherwise, table)?,
-                    _ => self.run(it.then, table)?,
+                    0 => self.run(it.otherwise, table, mark)?,
+                    _ => self.run(it.then, table, mark)?,
                 },
                 Command::Barrier => {}
                 other => return Err(error!(Unsupported, "the CPU cannot run {other:?}")),

@@ -1,5 +1,6 @@
 //! Streams, each a thread that runs what it is sent in order, and their events.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Condvar, Mutex};
 use std::task::Poll;
@@ -7,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use hal_core::Result;
-use hal_core::backend::{self, CommandList, Work};
+use hal_core::backend::{self, CommandList, Progress, Work};
 
 use crate::execute::Engine;
 use crate::lock;
@@ -56,7 +57,9 @@ impl backend::Stream for Stream {
 fn run(engine: &Engine, batches: Receiver<Batch>) {
     for (work, event) in batches {
         // SAFETY: by the contract of `submit`, the memory is valid until the event is ready.
-        let outcome = work.iter().try_for_each(|(list, table)| unsafe { engine.run(list, table) });
+        let outcome = work
+            .iter()
+            .try_for_each(|(list, table)| unsafe { engine.run(list, table, &event.mark) });
         drop(work);
         *lock(&event.outcome) = Some(outcome);
         event.ready.notify_all();
@@ -77,11 +80,17 @@ impl Drop for Stream {
 struct Event {
     outcome: Mutex<Option<Result<()>>>,
     ready: Condvar,
+    /// That of the command which started last.
+    mark: AtomicU64,
 }
 
 impl backend::Event for Event {
     fn query(&self) -> Poll<Result<()>> {
         lock(&self.outcome).clone().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    fn progress(&self) -> Progress {
+        Progress { mark: self.mark.load(Relaxed), marks_all: true }
     }
 
     fn block(&self, timeout: Duration) -> bool {

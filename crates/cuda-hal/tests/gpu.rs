@@ -6,6 +6,7 @@
 mod gpu {
     pub(crate) mod captured;
     pub(crate) mod compilers;
+    pub(crate) mod explained;
     pub(crate) mod faults;
     pub(crate) mod features;
     pub(crate) mod hidden;
@@ -21,7 +22,8 @@ use std::process::{Command, ExitCode};
 
 use gpu::support::{Need, Test, open};
 use gpu::{
-    captured, compilers, faults, features, hidden, interop, launches, native, placement, replays,
+    captured, compilers, explained, faults, features, hidden, interop, launches, native, placement,
+    replays,
 };
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
@@ -38,6 +40,7 @@ fn main() -> ExitCode {
         native::TESTS,
         placement::TESTS,
         replays::TESTS,
+        explained::TESTS,
         faults::TESTS,
     ];
     // This keeps the context, which takes a second to make, from one test to the next.

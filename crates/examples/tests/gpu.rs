@@ -10,6 +10,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 
 const ON_GPU: &[&str] = &[
     "generate",
+    "health",
     "own_kernel",
     "share_weights",
     "solver",
@@ -19,7 +20,7 @@ const ON_GPU: &[&str] = &[
     "with_nvrtc",
     "with_tokio",
 ];
-const ON_CPU: &[&str] = &["share_weights", "solver", "with_dlpack"];
+const ON_CPU: &[&str] = &["health", "share_weights", "solver", "with_dlpack"];
 
 fn main() {
     let has_gpu = cuda_hal::driver().devices().is_ok_and(|devices| !devices.is_empty());

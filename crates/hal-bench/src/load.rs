@@ -244,3 +244,33 @@ pub(crate) fn wake(bench: &Bench, report: &mut Report) -> Result<()> {
     drop((buffer, last, pinned, target));
     Ok(bench.device.trim()?)
 }
+
+/// A token's download, again and again, while another thread moves a whole model to the host.
+pub(crate) fn small_download(bench: &Bench, report: &mut Report) -> Result<()> {
+    const LEN: usize = 8 << 30;
+    let (model, token) = (bench.device.reserve(LEN)?, bench.device.upload(&[7u32])?);
+    model.resize(LEN)?;
+    let mut host = vec![1u8; LEN];
+    let mut sleep = || Ok(model.sleep(Contents::Keep).and_then(|()| model.wake())?);
+    let mut download = || Ok(model.download_into(&mut host)?);
+    let large: [(&str, &mut (dyn FnMut() -> Result<()> + Send)); 2] =
+        [("sleep", &mut sleep), ("download", &mut download)];
+    for (what, large) in large {
+        let mut times = Vec::new();
+        thread::scope(|scope| {
+            let other = scope.spawn(|| (0..2).try_for_each(|_| large()));
+            while !other.is_finished() {
+                times.push(time(|| Ok(anyhow::ensure!(token.download::<u32>()? == [7])))?);
+                thread::sleep(Duration::from_millis(1));
+            }
+            other.join().expect("it does not panic")
+        })?;
+        times.sort();
+        for (rank, percent) in [("median", 50), ("99th percentile", 99), ("worst", 100)] {
+            let time = times[(times.len() - 1) * percent / 100].as_secs_f64() * 1e3;
+            report.figure(&format!("4-byte download beside an 8 GiB {what}, {rank}"), time, "ms");
+        }
+    }
+    drop(model);
+    Ok(bench.device.trim()?)
+}

@@ -78,6 +78,7 @@ const IN_PROCESS: Benchmarks<Bench> = &[
     ("partition", load::partition),
     ("grow", load::grow),
     ("wake", load::wake),
+    ("small-download", load::small_download),
     ("transfer", transfers::slices),
     ("checkpoint", checkpoint::safetensors),
     ("overlap", transfers::overlap),

@@ -69,12 +69,13 @@ mod util;
 
 pub use backend::stats::CommandStats;
 pub use bytemuck::Pod;
-pub use device::{Contents, Device, Driver, Registry};
+pub use device::{Contents, Device, Driver, Registry, Shutdown};
 #[cfg(unix)]
 pub use info::Permission;
 pub use info::{
-    DeviceInfo, ElementInfo, ElementType, Features, KernelInfo, Limits, MemoryKind, MemoryStats,
-    Occupancy, Param, ParamUse, Priority, QueueOptions, Reduction, ScalarKind, SourceLocation,
+    DeviceInfo, ElementInfo, ElementType, Failure, Features, KernelInfo, LabelledMemory, Limits,
+    MemoryHolders, MemoryKind, MemoryStats, Occupancy, Param, ParamUse, Priority, QueueOptions,
+    QueueSnapshot, Reduction, ScalarKind, Snapshot, SourceLocation, SubmissionSnapshot,
 };
 pub use ir::Order;
 pub use memory::{Array, ArraySlot, AsBuffer, Buffer, Holds, Mapping, Operand, Slot};

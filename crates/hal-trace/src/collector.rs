@@ -28,6 +28,7 @@ pub(crate) struct Backlog {
 pub(crate) enum Record {
     Host(Activity, Span),
     Executed { track: Track, spans: Vec<Span>, labels: Vec<Arc<Label>> },
+    Note(Note),
     Memory(Block),
     RestartProfile,
 }
@@ -40,11 +41,19 @@ pub(crate) struct Span {
     pub(crate) parent: Option<usize>,
 }
 
+/// The end of a submission that failed or has a label.
+pub(crate) struct Note {
+    pub(crate) device: u64,
+    pub(crate) time: u64,
+    pub(crate) submission: String,
+    pub(crate) error: Option<String>,
+}
+
 /// One line of the timeline.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Track {
     Host(Activity),
-    Queue { device: u64, index: usize },
+    Queue { device: u64, index: usize, label: Option<Arc<str>> },
     Transfers { device: u64 },
 }
 
@@ -109,15 +118,26 @@ impl Sink for Collector {
             Event::Host { activity, start, end, .. } => {
                 self.push(Record::Host(activity, span(start, end, None)), 1);
             }
-            Event::Executed { device, queue, zones, .. } => {
+            Event::Executed { device, queue, queue_label, zones, .. } => {
                 let track = if queue != device.queue_count() {
-                    Track::Queue { device: device.id(), index: queue }
+                    Track::Queue {
+                        device: device.id(),
+                        index: queue,
+                        label: queue_label.map(Into::into),
+                    }
                 } else {
                     Track::Transfers { device: device.id() }
                 };
                 let spans = zones.iter().map(|it| span(it.start, it.end, it.parent)).collect();
                 let labels = zones.iter().map(|zone| zone.label.clone()).collect();
                 self.push(Record::Executed { track, spans, labels }, zones.len());
+            }
+            Event::Ended { device, submission, error, .. } => {
+                let (time, error) = (since(Instant::now()), error.map(ToString::to_string));
+                self.push(
+                    Record::Note(Note { device, time, submission: submission.into(), error }),
+                    1,
+                );
             }
             Event::Memory { device, kind, address, bytes, change, .. } => {
                 let pool = Pool { device: device.id(), kind };
@@ -130,16 +150,17 @@ impl Sink for Collector {
 }
 
 impl Track {
-    pub(crate) fn device(self) -> Option<u64> {
-        match self {
+    pub(crate) fn device(&self) -> Option<u64> {
+        match *self {
             Self::Host(_) => None,
             Self::Queue { device, .. } | Self::Transfers { device } => Some(device),
         }
     }
 
-    pub(crate) fn name(self) -> String {
+    pub(crate) fn name(&self) -> String {
         match self {
             Self::Host(activity) => lowercase(activity),
+            Self::Queue { index, label: Some(label), .. } => format!("queue {index} {label:?}"),
             Self::Queue { index, .. } => format!("queue {index}"),
             Self::Transfers { .. } => "uploads and downloads".into(),
         }

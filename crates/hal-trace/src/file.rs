@@ -15,7 +15,7 @@ use hal_core::trace::Label;
 use hal_core::{Error, Result};
 use serde_json::{Map, Value, json};
 
-use crate::collector::{Block, lowercase};
+use crate::collector::{Block, Note, lowercase};
 use crate::writer::{Lane, Timeline};
 
 const HOST_PID: u64 = 1;
@@ -47,14 +47,14 @@ impl TraceFile {
         pid
     }
 
-    fn ids(&mut self, lane: Lane) -> (u64, usize) {
-        if let Some(&ids) = self.lanes.get(&lane) {
+    fn ids(&mut self, lane: &Lane) -> (u64, usize) {
+        if let Some(&ids) = self.lanes.get(lane) {
             return ids;
         }
         let pid = self.pid(lane.track.device());
         let tid = 100 + self.lanes.len();
         self.event(metadata("thread_name", pid, tid, &lane.name()));
-        self.lanes.insert(lane, (pid, tid));
+        self.lanes.insert(lane.clone(), (pid, tid));
         (pid, tid)
     }
 
@@ -71,7 +71,7 @@ impl TraceFile {
 }
 
 impl Timeline for TraceFile {
-    fn begin(&mut self, lane: Lane, time: u64, label: Option<&Arc<Label>>) {
+    fn begin(&mut self, lane: &Lane, time: u64, label: Option<&Arc<Label>>) {
         let (pid, tid) = self.ids(lane);
         let ts = Microseconds(time);
         let (name, category, args) = match label {
@@ -83,7 +83,7 @@ impl Timeline for TraceFile {
         ));
     }
 
-    fn end(&mut self, lane: Lane, time: u64) {
+    fn end(&mut self, lane: &Lane, time: u64) {
         let (pid, tid) = self.ids(lane);
         let ts = Microseconds(time);
         self.event(format_args!(r#"{{"ph":"E","pid":{pid},"tid":{tid},"ts":{ts}}}"#));
@@ -95,6 +95,17 @@ impl Timeline for TraceFile {
         let name = json!(block.pool.name());
         self.event(format_args!(
             r#"{{"ph":"C","pid":{pid},"ts":{ts},"name":{name},"args":{{"bytes":{used}}}}}"#
+        ));
+    }
+
+    fn note(&mut self, Note { device, time, submission, error }: &Note) {
+        let (pid, ts) = (self.pid(Some(*device)), Microseconds(*time));
+        let (name, args) = match error {
+            Some(error) => (json!(format!("failed: {submission}")), json!({ "error": error })),
+            None => (json!(format!("ended: {submission}")), json!({})),
+        };
+        self.event(format_args!(
+            r#"{{"ph":"i","s":"p","pid":{pid},"ts":{ts},"name":{name},"args":{args}}}"#
         ));
     }
 
@@ -117,6 +128,7 @@ fn arguments(label: &Label) -> Value {
     let arguments = [
         label.grid.map(|[x, y, z]| ("grid", json!(format!("{x}x{y}x{z}")))),
         label.bytes.map(|bytes| ("bytes", json!(bytes))),
+        (!label.buffers.is_empty()).then(|| ("buffers", json!(label.buffers))),
         label.location.as_ref().map(|at| ("source", json!(format!("{}:{}", at.file, at.line)))),
     ];
     Map::from_iter(arguments.into_iter().flatten().map(|(key, value)| (key.into(), value))).into()
@@ -146,7 +158,7 @@ mod tests {
     fn a_file_that_is_never_finished_ends_between_events() {
         let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
         let mut file = TraceFile::create(&path).unwrap();
-        let lane = Lane { track: Track::Host(Activity::Wait), index: 0 };
+        let lane = &Lane { track: Track::Host(Activity::Wait), index: 0 };
         for time in 0..1000 {
             file.begin(lane, time, None);
             file.end(lane, time);

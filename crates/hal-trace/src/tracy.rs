@@ -13,7 +13,7 @@ use hal_core::Result;
 use hal_core::trace::{Change, Label};
 use tracy_client::{Client, GpuContext, GpuContextType, sys};
 
-use crate::collector::{Block, Pool, lowercase};
+use crate::collector::{Block, Note, Pool, lowercase};
 use crate::writer::{Lane, Timeline};
 
 const QUERY: u16 = 0;
@@ -67,14 +67,14 @@ impl Tracy {
 }
 
 impl Timeline for Tracy {
-    fn begin(&mut self, lane: Lane, time: u64, label: Option<&Arc<Label>>) {
+    fn begin(&mut self, lane: &Lane, time: u64, label: Option<&Arc<Label>>) {
         let time = self.offset + time as i64;
         let context = connection().as_mut().and_then(|it| it.begin(lane, time, label));
         self.lost += u64::from(context.is_none());
         self.open.push(context);
     }
 
-    fn end(&mut self, _: Lane, time: u64) {
+    fn end(&mut self, _: &Lane, time: u64) {
         if let (Some(Some(context)), Some(_)) = (self.open.pop(), &*connection()) {
             context.end_span(QUERY);
             context.upload_gpu_timestamp(QUERY, self.offset + time as i64);
@@ -89,6 +89,15 @@ impl Timeline for Tracy {
             Change::Allocated if self.blocks.insert(key) => connection.allocate(block),
             Change::Freed if self.blocks.remove(&key) => connection.free(key),
             _ => {}
+        }
+    }
+
+    fn note(&mut self, Note { submission, error, .. }: &Note) {
+        let Some(connection) = &mut *connection() else { return };
+        let outcome = error.as_ref().map_or("ended".into(), |error| format!("failed: {error}"));
+        match connection.has_room() {
+            true => connection.client.message(&text(&format!("{submission} {outcome}")), 0),
+            false => self.lost += 1,
         }
     }
 
@@ -133,7 +142,7 @@ impl Connection {
         }
     }
 
-    fn begin(&mut self, lane: Lane, time: i64, label: Option<&Arc<Label>>) -> Option<GpuContext> {
+    fn begin(&mut self, lane: &Lane, time: i64, label: Option<&Arc<Label>>) -> Option<GpuContext> {
         if !self.has_room() || label.is_some_and(|label| !self.admit(label)) {
             return None;
         }
@@ -157,8 +166,8 @@ impl Connection {
             || (self.labels.len() < LABELS && self.labels.insert(label.clone()))
     }
 
-    fn context(&mut self, lane: Lane) -> Option<GpuContext> {
-        if let Some(context) = self.contexts.get(&lane) {
+    fn context(&mut self, lane: &Lane) -> Option<GpuContext> {
+        if let Some(context) = self.contexts.get(lane) {
             return Some(context.clone());
         }
         let name = match lane.track.device() {
@@ -170,7 +179,7 @@ impl Connection {
         let kind = GpuContextType::OpenCL;
         let now = self.ticks(Instant::now());
         let context = self.client.clone().new_gpu_context(Some(&name), kind, now, 1.0).ok()?;
-        self.contexts.insert(lane, context.clone());
+        self.contexts.insert(lane.clone(), context.clone());
         Some(context)
     }
 
@@ -212,7 +221,9 @@ impl Connection {
 fn details(label: &Label) -> String {
     let grid = label.grid.map(|[x, y, z]| format!(", grid {x}x{y}x{z}"));
     let bytes = label.bytes.map(|bytes| format!(", {bytes} bytes"));
-    [Some(lowercase(label.kind)), grid, bytes].into_iter().flatten().collect()
+    let buffers =
+        (!label.buffers.is_empty()).then(|| text(&format!(", buffers {:?}", label.buffers)));
+    [Some(lowercase(label.kind)), grid, bytes, buffers].into_iter().flatten().collect()
 }
 
 /// Tracy separates the parts of a source location with NULs.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use hal_core::Result;
 use hal_core::trace::{Change, Label};
 
-use crate::collector::{Block, Collector, Pool, Record, Span, Track};
+use crate::collector::{Block, Collector, Note, Pool, Record, Span, Track};
 use crate::file::TraceFile;
 use crate::lanes::{Lanes, Step};
 use crate::report::Profile;
@@ -27,12 +27,14 @@ pub(crate) struct Writer {
 /// An output that draws zones. On each lane they nest, and time only goes forward.
 pub(crate) trait Timeline: Send {
     /// A zone without a label is the activity that its host track is named for.
-    fn begin(&mut self, lane: Lane, time: u64, label: Option<&Arc<Label>>);
+    fn begin(&mut self, lane: &Lane, time: u64, label: Option<&Arc<Label>>);
 
-    fn end(&mut self, lane: Lane, time: u64);
+    fn end(&mut self, lane: &Lane, time: u64);
 
     /// `block` has brought its pool to `used` bytes.
     fn memory(&mut self, block: &Block, used: usize);
+
+    fn note(&mut self, note: &Note);
 
     /// Called between backlogs, when no zone is open.
     fn flush(&mut self);
@@ -41,7 +43,7 @@ pub(crate) trait Timeline: Send {
     fn finish(self: Box<Self>) -> Result<u64>;
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Lane {
     pub(crate) track: Track,
     pub(crate) index: usize,
@@ -96,6 +98,9 @@ impl Writer {
                     profile.add(&spans, &labels);
                 }
             }
+            Record::Note(note) => {
+                self.timelines.iter_mut().for_each(|timeline| timeline.note(&note))
+            }
             Record::RestartProfile => {
                 self.profile.iter_mut().for_each(|it| *it = Profile::default())
             }
@@ -108,8 +113,8 @@ impl Writer {
     }
 
     fn draw(&mut self, track: Track, spans: &[Span], labels: &[Arc<Label>]) {
-        self.tracks.entry(track).or_default().place(spans, |index, step| {
-            let lane = Lane { track, index };
+        self.tracks.entry(track.clone()).or_default().place(spans, |index, step| {
+            let lane = &Lane { track: track.clone(), index };
             for timeline in &mut self.timelines {
                 match step {
                     Step::Begin(zone) => timeline.begin(lane, spans[zone].start, labels.get(zone)),
@@ -133,7 +138,7 @@ impl Usage {
 }
 
 impl Lane {
-    pub(crate) fn name(self) -> String {
+    pub(crate) fn name(&self) -> String {
         match self.index {
             0 => self.track.name(),
             index => format!("{} +{index}", self.track.name()),

@@ -144,6 +144,7 @@ impl<'a> Loader<'a> {
     /// Makes a call first wait until fewer than `calls` of the model's earlier ones are unfinished.
     ///
     /// That bounds the memory which a caller that never waits can hold. Each fork counts its own.
+    /// Without it, a call is refused while 16,384 are unfinished.
     pub fn max_in_flight(mut self, calls: usize) -> Self {
         self.options.max_in_flight = Some(calls);
         self

@@ -89,13 +89,13 @@ impl Load {
         Self { alignment: bytes, ..self }
     }
 
-    /// Adds `tensor`, and returns the new buffer of device memory that it will be in.
+    /// Adds `tensor`, and returns the new buffer of device memory that it will be in, labelled "weights".
     ///
     /// # Errors
     ///
     /// The device has no room for it, or its file has changed since it was opened.
     pub fn add(&mut self, tensor: &Tensor) -> Result<Buffer> {
-        let buffer = self.map_or_allocate(tensor)?;
+        let buffer = self.map_or_allocate(tensor)?.with_label("weights");
         if let Some(layout) = &tensor.layout {
             buffer.set_tag(layout.clone());
         }

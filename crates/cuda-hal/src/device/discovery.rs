@@ -67,7 +67,7 @@ impl backend::Driver for Driver {
             ));
         };
         let gpu = devices.swap_remove(index);
-        let context = Context::retain(api, gpu.handle)?;
+        let context = Context::retain(api, gpu.handle, &gpu.info.uri)?;
         limits::raise(&context, uri)?;
         Ok(Box::new(Device::new(context, gpu, options)?))
     }

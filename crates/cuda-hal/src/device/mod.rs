@@ -4,19 +4,18 @@ pub(crate) mod discovery;
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hal_core::backend::{self, CommandList, DlpackPlace, Extent, LoadMode, Uri};
-use hal_core::{DeviceInfo, MemoryKind, QueueOptions, Result, ensure};
+use hal_core::{DeviceInfo, ErrorKind, MemoryKind, QueueOptions, Result, ensure};
 
-use crate::driver::Gpu;
-use crate::driver::{Context, Unassigned, call};
+use crate::driver::{Context, Gpu, Unassigned, call};
 use crate::exec::prepared::{Mode, Prepared};
 use crate::exec::stream::{MAX_LANES, Stream};
 use crate::image::Image;
 use crate::memory::Allocator;
 use crate::module::builtins::Builtins;
 use crate::module::executable::Executable;
-use crate::module::markers::{Counters, Faults};
 
 pub(crate) struct Device {
     pub(crate) context: Context,
@@ -31,8 +30,7 @@ impl Device {
     pub(crate) fn new(context: Context, gpu: Gpu, options: Options) -> Result<Self> {
         let gpu = Arc::new(gpu);
         let allocator = Allocator::new(&context, &gpu, options.pools)?;
-        let counters = (options.faults == Faults::Name).then(|| Counters::new(&context));
-        let builtins = Arc::new(Builtins::new(&context, &gpu.info, counters.transpose()?));
+        let builtins = Arc::new(Builtins::new(&context, &gpu.info, options.marks_all));
         Ok(Self { context, gpu, options, allocator, unassigned: Unassigned::default(), builtins })
     }
 
@@ -40,6 +38,12 @@ impl Device {
         let executable = Executable::load(&self.context, &self.gpu, image)?;
         self.builtins.load_all()?;
         Ok(Box::new(executable))
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.context.graveyard().empty();
     }
 }
 
@@ -102,6 +106,12 @@ unsafe impl backend::Device for Device {
         self.context.with(|| self.allocator.available()).map(Some)
     }
 
+    fn graph_memory(&self) -> u64 {
+        /// As measured on an H100. The host spends 8 KB more.
+        const BYTES_PER_NODE: u64 = 2850;
+        BYTES_PER_NODE * self.context.graph_nodes().load(Relaxed) as u64
+    }
+
     fn trim(&self) -> Result<()> {
         self.context.with(|| {
             self.allocator.trim()?;
@@ -116,11 +126,21 @@ unsafe impl backend::Device for Device {
 
     unsafe fn load(&self, image: &[u8], mode: LoadMode) -> Result<Box<dyn backend::Executable>> {
         let parse = || Image::parse(image).map(Image::with_twins);
-        // Old PTX may have what the newer version and target of an early launch no longer allow.
-        if mode == LoadMode::EarlyLaunch
-            && let Ok(executable) = self.load_image(parse()?.for_early_launch())
+        // Old PTX may have what the newer version and target of an early launch no longer allow, and a
+        // kernel may have no room for a mark's parameters. The error of code that is wrong is its own.
+        let early =
+            (mode == LoadMode::EarlyLaunch).then(|| Ok(parse()?.for_early_launch().with_marks()));
+        for image in
+            early.into_iter().chain(std::iter::once_with(|| parse().map(Image::with_marks)))
         {
-            return Ok(executable);
+            match self.load_image(image?) {
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::InvalidArgument | ErrorKind::Incompatible
+                    ) => {}
+                loaded => return loaded,
+            }
         }
         self.load_image(parse()?)
     }
@@ -147,7 +167,8 @@ pub(crate) struct Options {
     pub(crate) mode: Mode,
     pub(crate) lanes: usize,
     pools: bool,
-    faults: Faults,
+    /// The option `faults=name`.
+    marks_all: bool,
 }
 
 impl Options {
@@ -161,8 +182,8 @@ impl Options {
             OutOfRange,
             "lanes={lanes} is not from 1 to {MAX_LANES}"
         );
-        let faults = uri.choice("faults", &[("fast", Faults::Fast), ("name", Faults::Name)])?;
-        Ok(Self { mode: uri.choice("mode", &modes)?, lanes, pools: uri.pools()?, faults })
+        let marks_all = uri.choice("faults", &[("fast", false), ("name", true)])?;
+        Ok(Self { mode: uri.choice("mode", &modes)?, lanes, pools: uri.pools()?, marks_all })
     }
 }
 

@@ -1,15 +1,17 @@
 //! A GPU's primary context.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex, Weak};
 
 use cuda_driver_sys::{Api, CUcontext, CUdevice, CUresult, CUstreamCaptureMode};
 use hal_core::{ErrorKind, Result, backend};
 
-use super::placement::Placement;
+use super::fault::FaultClues;
+use super::graveyard::Graveyard;
+use super::placement::{Partitions, Placement};
 use super::releases::Releases;
-use super::{call, check, get};
-use crate::driver::fault::FaultClues;
+use super::{call, check, get, lock};
 
 /// The CUDA context under a device: its GPU's primary context, which other libraries share.
 ///
@@ -25,18 +27,25 @@ use crate::driver::fault::FaultClues;
 #[derive(Clone)]
 #[doc(alias = "CUcontext")]
 pub struct Context {
-    /// Only for a queue with options. It holds a context of its own, without one.
-    placement: Option<Arc<Placement>>,
+    /// Only for a queue with options.
+    placement: Option<Placement>,
     primary: Arc<Retained>,
 }
 
+/// What all of the process's opens of one GPU share.
 struct Retained {
     api: Arc<Api>,
     device: CUdevice,
     raw: CUcontext,
     releases: Releases,
     fault_clues: FaultClues,
+    graveyard: Arc<Graveyard>,
+    partitions: Mutex<Partitions>,
+    /// How many nodes its graphs have.
+    graph_nodes: AtomicUsize,
 }
+
+static RETAINED: Mutex<Vec<Weak<Retained>>> = Mutex::new(Vec::new());
 
 // SAFETY: a context may be current on any number of threads at once.
 unsafe impl Send for Retained {}
@@ -44,7 +53,16 @@ unsafe impl Send for Retained {}
 unsafe impl Sync for Retained {}
 
 impl Context {
-    pub(crate) fn retain(api: Arc<Api>, device: CUdevice) -> Result<Self> {
+    /// The context of the GPU at `uri`, which is `device`.
+    pub(crate) fn retain(api: Arc<Api>, device: CUdevice, uri: &str) -> Result<Self> {
+        let mut all = lock(&RETAINED);
+        all.retain(|it| it.strong_count() > 0);
+        let is_same = |it: &Arc<Retained>| {
+            it.device == device && std::ptr::fn_addr_eq(it.api.cuInit, api.cuInit)
+        };
+        if let Some(primary) = all.iter().filter_map(Weak::upgrade).find(is_same) {
+            return Ok(Self { placement: None, primary });
+        }
         // SAFETY: the driver checks `device`.
         let raw = unsafe { get!(&api, cuDevicePrimaryCtxRetain(device)) }?;
         let primary = Arc::new(Retained {
@@ -52,17 +70,21 @@ impl Context {
             device,
             raw,
             releases: Releases::default(),
-            fault_clues: FaultClues::default(),
+            fault_clues: FaultClues::new(uri),
+            graveyard: Arc::default(),
+            partitions: Mutex::default(),
+            graph_nodes: AtomicUsize::new(0),
         });
+        all.push(Arc::downgrade(&primary));
         Ok(Self { placement: None, primary })
     }
 
     pub(super) fn placed(&self, placement: Placement) -> Self {
-        Self { placement: Some(Arc::new(placement)), primary: self.primary.clone() }
+        Self { placement: Some(placement), primary: self.primary.clone() }
     }
 
     pub(super) fn placement(&self) -> Option<&Placement> {
-        self.placement.as_deref()
+        self.placement.as_ref()
     }
 
     /// How many multiprocessors it has, if not all.
@@ -93,6 +115,18 @@ impl Context {
         &self.primary.fault_clues
     }
 
+    pub(crate) fn graveyard(&self) -> &Arc<Graveyard> {
+        &self.primary.graveyard
+    }
+
+    pub(crate) fn graph_nodes(&self) -> &AtomicUsize {
+        &self.primary.graph_nodes
+    }
+
+    pub(super) fn partitions(&self) -> &Mutex<Partitions> {
+        &self.primary.partitions
+    }
+
     /// Turns the `code` that `operation` returned into a result.
     ///
     /// # Errors
@@ -100,7 +134,7 @@ impl Context {
     /// For any code but success, the nearest kind, with the code as its
     /// [`native`](hal_core::Error::native). A code that leaves the context dead is `DeviceLost`.
     pub fn check(&self, operation: &'static str, code: CUresult) -> Result<()> {
-        check(self.api(), operation, code)
+        check(self.api(), operation, code).map_err(|error| self.fault_clues().explain(error))
     }
 
     /// Runs `function` with this context current, and then restores the caller's.
@@ -109,14 +143,14 @@ impl Context {
     ///
     /// That of `function`, or the driver's if the context cannot be made current.
     pub fn with<T>(&self, function: impl FnOnce() -> Result<T>) -> Result<T> {
-        let _current = self.enter()?;
-        self.beside_captures(function).map_err(|error| self.fault_clues().explain(error))
+        let run = |_current| self.beside_captures(function);
+        self.enter().and_then(run).map_err(|error| self.fault_clues().explain(error))
     }
 
     /// Runs a destructor, come what may. A dead context has freed everything, so that is no error.
     pub(crate) fn clean_up(&self, destroy: impl FnOnce() -> CUresult) {
         let _current = self.enter();
-        if let Err(error) = self.check("releasing a handle", self.beside_captures(destroy))
+        if let Err(error) = check(self.api(), "releasing a handle", self.beside_captures(destroy))
             && error.kind() != ErrorKind::DeviceLost
         {
             backend::report_drop_error(error);
@@ -151,7 +185,10 @@ impl Context {
 impl Drop for Retained {
     fn drop(&mut self) {
         // SAFETY: this balances `retain`, and every handle made in the context holds it.
-        unsafe { (self.api.cuDevicePrimaryCtxRelease)(self.device) };
+        unsafe {
+            lock(&self.partitions).destroy(&self.api);
+            (self.api.cuDevicePrimaryCtxRelease)(self.device);
+        }
     }
 }
 

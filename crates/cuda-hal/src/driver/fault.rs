@@ -1,38 +1,34 @@
 //! Saying what is known about a fault, of which the driver gives only a code.
 
-use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::collections::HashMap;
+use std::sync::{Mutex, OnceLock};
 
-use hal_core::{Error, ErrorKind};
+use hal_core::{Error, ErrorKind, backend};
 
-const UNUSABLE: &str = "and is unusable until the process restarts";
-/// The latest suspects are kept, and no more than an error has room for.
-const MAX_SUSPECTS: usize = 4;
+use super::lock;
+
+const MAX_HINTS: usize = 1024;
+
 /// What one context has seen that could explain a fault.
-#[derive(Default)]
 pub(crate) struct FaultClues {
-    suspects: Mutex<VecDeque<Suspect>>,
-    /// Names what was running, under `faults=name`.
-    pub(crate) running: OnceLock<Box<ListRunning>>,
+    /// The device's.
+    uri: String,
+    /// For kernels by name, why the way they were launched may make them fault.
+    hints: Mutex<HashMap<String, &'static str>>,
     /// The one error of a dead context.
     explained: OnceLock<Error>,
 }
 
-type ListRunning = dyn Fn() -> Option<Vec<String>> + Send + Sync;
-
-/// Why a kernel that was launched may fault.
-#[derive(PartialEq)]
-pub(crate) struct Suspect {
-    pub(crate) kernel: String,
-    pub(crate) reason: &'static str,
-}
-
 impl FaultClues {
-    pub(crate) fn note(&self, suspect: Suspect) {
-        let mut suspects = lock(&self.suspects);
-        suspects.retain(|known| *known != suspect);
-        suspects.push_front(suspect);
-        suspects.truncate(MAX_SUSPECTS);
+    pub(super) fn new(uri: &str) -> Self {
+        Self { uri: uri.into(), hints: Mutex::default(), explained: OnceLock::new() }
+    }
+
+    pub(crate) fn hint(&self, kernel: &str, reason: &'static str) {
+        let mut hints = lock(&self.hints);
+        if hints.len() < MAX_HINTS {
+            hints.insert(kernel.into(), reason);
+        }
     }
 
     /// The error of a dead context, with what is known of its cause. Other errors pass through.
@@ -41,29 +37,8 @@ impl FaultClues {
         if error.kind() != ErrorKind::DeviceLost {
             return error;
         }
-        let running = self.running.get().and_then(|list| list());
-        let place = match running.as_deref() {
-            None => String::new(),
-            Some([]) => " outside this device's kernels".into(),
-            Some(names) => format!(" in {}", names.join(" or ")),
-        };
-        let mut notes = Vec::new();
-        for Suspect { kernel, reason } in &*lock(&self.suspects) {
-            let kernel = format!("kernel {kernel:?}");
-            if running.as_ref().is_none_or(|names| names.contains(&kernel)) {
-                notes.push(format!("{kernel} {reason}"));
-            }
-        }
-        if running.is_none() {
-            notes.push("the device option `faults=name` tells which kernel faulted".into());
-        }
-        let notes =
-            if notes.is_empty() { String::new() } else { format!(" ({})", notes.join("; ")) };
-        let explain = || error.context(format_args!("the GPU faulted{place}, {UNUSABLE}{notes}"));
-        self.explained.get_or_init(explain).clone()
+        let hint =
+            |kernel: &str| Some(format!("kernel {kernel:?} {}", lock(&self.hints).get(kernel)?));
+        self.explained.get_or_init(|| backend::explain_fault(&self.uri, error, hint)).clone()
     }
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

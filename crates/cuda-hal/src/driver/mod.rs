@@ -2,20 +2,28 @@
 
 mod context;
 mod error;
-pub(crate) mod fault;
+mod fault;
 mod gpu;
+mod graveyard;
 pub(crate) mod limits;
 mod owned;
 mod placement;
 mod releases;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use context::Context;
 pub(crate) use error::check;
-pub(crate) use fault::lock;
+
 pub(crate) use gpu::Gpu;
 pub(crate) use owned::Owned;
 pub(crate) use placement::Unassigned;
 pub(crate) use releases::Watch;
+
+/// No update under these locks can be cut short by a panic.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Calls a driver function and turns its code into a `Result`. It needs an `unsafe` block.
 macro_rules! call {

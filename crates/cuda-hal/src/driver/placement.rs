@@ -1,26 +1,29 @@
 //! Where a queue's kernels run: at which priority, and on which multiprocessors.
 
-use std::sync::{Mutex, PoisonError};
+use std::ops::Range;
+use std::sync::Mutex;
 
 use cuda_driver_sys::{
-    CUcontext, CUdevResource, CUdevResourceType, CUgreenCtx, CUgreenCtxCreate_flags, CUstream,
+    Api, CUcontext, CUdevResource, CUdevResourceType, CUgreenCtx, CUgreenCtxCreate_flags, CUstream,
     CUstream_flags,
 };
-use hal_core::{Priority, QueueOptions, Result, error};
+use hal_core::{ErrorKind, Priority, QueueOptions, Result, error};
 
-use super::{Context, Owned, call, get};
+use super::{Context, call, get, lock};
 
 const SMS: CUdevResourceType = CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
 
 /// Part of a queue's own [`Context`], so that its lanes and graphs are placed alike.
+#[derive(Clone, Copy)]
 pub(super) struct Placement {
     priority: i32,
     pub(super) partition: Option<Partition>,
 }
 
 /// A green context: some multiprocessors, with the primary context's memory and modules.
+#[derive(Clone, Copy)]
 pub(super) struct Partition {
-    green: Owned<CUgreenCtx>,
+    green: CUgreenCtx,
     pub(super) raw: CUcontext,
     pub(super) multiprocessors: u32,
 }
@@ -30,11 +33,19 @@ unsafe impl Send for Partition {}
 // SAFETY: as above.
 unsafe impl Sync for Partition {}
 
-/// The multiprocessors that a device has given to no queue, in the smallest groups that its GPU has.
-///
-/// They are split once, when first needed, since only the groups of one split are sure not to overlap.
+/// A GPU's multiprocessors, and the green contexts that have been made of them.
 #[derive(Default)]
-pub(crate) struct Unassigned(Mutex<Option<Vec<CUdevResource>>>);
+pub(super) struct Partitions {
+    /// The smallest groups that the GPU has. They are split once, when first needed, since only the
+    /// groups of one split are sure not to overlap.
+    groups: Vec<CUdevResource>,
+    /// Each with its groups. Making one waits for running kernels and leaks 4 MiB, so they are reused.
+    made: Vec<(Range<usize>, Partition)>,
+}
+
+/// The first of the GPU's groups that one open has given to no queue.
+#[derive(Default)]
+pub(crate) struct Unassigned(Mutex<usize>);
 
 impl Unassigned {
     /// The context for a queue with `options`. The `primary` one must be current.
@@ -51,22 +62,54 @@ impl Unassigned {
     }
 
     fn take(&self, context: &Context, count: u32) -> Result<Partition> {
-        let mut groups = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let groups = match &mut *groups {
-            Some(groups) => groups,
-            None => groups.insert(split(context)?),
-        };
-        let is_enough = |taken: &usize| multiprocessors(&groups[..*taken]) >= count;
-        let Some(taken) = (1..=groups.len()).find(is_enough) else {
-            let left = multiprocessors(groups);
-            return Err(error!(
+        let mut first = lock(&self.0);
+        let Partitions { groups, made } = &mut *lock(context.partitions());
+        if groups.is_empty() {
+            *groups = split(context)?;
+        }
+        let too_many = |left: &[CUdevResource]| {
+            let left = multiprocessors(left);
+            error!(
                 ResourceExhausted,
                 "{count} compute units are wanted, but {left} are outside partitions"
-            ));
+            )
         };
-        let partition = Partition::new(context, &mut groups[..taken])?;
-        groups.drain(..taken);
+        let end =
+            (*first + 1..=groups.len()).find(|&end| multiprocessors(&groups[*first..end]) >= count);
+        let taken = *first..end.ok_or_else(|| too_many(&groups[*first..]))?;
+        let partition = match made.iter().find(|(range, _)| *range == taken) {
+            Some((_, partition)) => *partition,
+            None => {
+                // Some drivers refuse to merge the multiprocessors that were left over with regular groups.
+                let has_rest = multiprocessors(&groups[taken.end - 1..taken.end])
+                    != multiprocessors(&groups[..1]);
+                let partition = Partition::new(context, &mut groups[taken.clone()]).map_err(
+                    |error| match error.kind() {
+                        ErrorKind::DeviceLost => error,
+                        _ if has_rest && taken.len() > 1 => {
+                            too_many(&groups[taken.start..taken.end - 1])
+                        }
+                        _ => error,
+                    },
+                )?;
+                made.push((taken.clone(), partition));
+                partition
+            }
+        };
+        *first = taken.end;
         Ok(partition)
+    }
+}
+
+impl Partitions {
+    /// # Safety
+    ///
+    /// Nothing uses the partitions any more.
+    pub(super) unsafe fn destroy(&mut self, api: &Api) {
+        for (_, Partition { green, .. }) in self.made.drain(..) {
+            // SAFETY: the caller's promise. A dead context has freed it already.
+            _ = unsafe { call!(api, cuGreenCtxDestroy?(green)) };
+        }
     }
 }
 
@@ -92,9 +135,6 @@ fn split(context: &Context) -> Result<Vec<CUdevResource>> {
 impl Partition {
     fn new(context: &Context, groups: &mut [CUdevResource]) -> Result<Self> {
         let api = context.api();
-        let destroy = api.cuGreenCtxDestroy;
-        let destroy =
-            destroy.ok_or_else(|| error!(Unsupported, "the driver has no green contexts"))?;
         let flags = CUgreenCtxCreate_flags::CU_GREEN_CTX_DEFAULT_STREAM.0;
         let (mut description, mut green, mut raw) = Default::default();
         // SAFETY: each call writes its first argument, and the handle is new.
@@ -105,8 +145,8 @@ impl Partition {
                 cuDevResourceGenerateDesc?(&raw mut description, groups.as_mut_ptr(), count)
             )?;
             call!(api, cuGreenCtxCreate?(&raw mut green, description, context.device(), flags))?;
-            let green = Owned::new(context, green, destroy);
-            call!(api, cuCtxFromGreenCtx?(&raw mut raw, green.raw()))?;
+            call!(api, cuCtxFromGreenCtx?(&raw mut raw, green))
+                .inspect_err(|_| _ = call!(api, cuGreenCtxDestroy?(green)))?;
             Ok(Self { green, raw, multiprocessors: multiprocessors(groups) })
         }
     }
@@ -122,9 +162,7 @@ impl Placement {
         };
         let mut raw = CUstream::default();
         // SAFETY: as above, and the green context is live.
-        unsafe {
-            call!(api, cuGreenCtxStreamCreate?(&raw mut raw, green.raw(), flags, self.priority))
-        }?;
+        unsafe { call!(api, cuGreenCtxStreamCreate?(&raw mut raw, *green, flags, self.priority)) }?;
         Ok(raw)
     }
 }

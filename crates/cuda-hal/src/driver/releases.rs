@@ -59,7 +59,7 @@ impl Releases {
     }
 
     fn watched(&self) -> MutexGuard<'_, Watched> {
-        self.0.watched.lock().unwrap_or_else(PoisonError::into_inner)
+        super::lock(&self.0.watched)
     }
 }
 

@@ -3,18 +3,19 @@
 //! Recording an event is nearly free, but a query costs a third of a launch. So one answer is made
 //! to serve for all that it implies: the stream's earlier events, and those that it waited for.
 
+use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Poll;
 
 use cuda_driver_sys::{CUevent, CUresult, CUstream};
+use hal_core::backend::Progress;
 use hal_core::{Error, ErrorKind, Result, backend};
 use smallvec::SmallVec;
 
-use crate::driver::Owned;
+use crate::driver::{Context, Owned, get, lock};
 
 /// The events of one stream. Its methods need the context to be current.
-#[derive(Default)]
 pub(crate) struct Events {
     shared: Arc<Shared>,
     recorded: u64,
@@ -22,8 +23,10 @@ pub(crate) struct Events {
     waited: SmallVec<[Position; 1]>,
 }
 
-#[derive(Default)]
 struct Shared {
+    /// Pinned memory in which its kernels store their marks. It outlives a fault.
+    progress: Owned<*mut c_void>,
+    marks_all: bool,
     idle: Mutex<Vec<Owned<CUevent>>>,
     /// How many of the stream's events it is known to have passed.
     passed: AtomicU64,
@@ -43,12 +46,31 @@ pub(crate) struct Event {
 }
 
 impl Events {
+    pub(crate) fn new(context: &Context, marks_all: bool) -> Result<Self> {
+        let api = context.api();
+        // SAFETY: the memory is new, and has room for the word that is cleared.
+        let progress = unsafe {
+            let raw: *mut c_void = get!(api, cuMemHostAlloc(size_of::<u64>(), 0))?;
+            raw.cast::<u64>().write(0);
+            Owned::new(context, raw, api.cuMemFreeHost)
+        };
+        let shared =
+            Shared { progress, marks_all, idle: Mutex::default(), passed: AtomicU64::new(0) };
+        Ok(Self { shared: Arc::new(shared), recorded: 0, waited: SmallVec::new() })
+    }
+
+    /// Where kernels store their marks. Pinned memory has one address for the host and the GPU.
+    pub(crate) fn progress_address(&self) -> u64 {
+        self.shared.progress.raw().addr() as u64
+    }
+
     pub(crate) fn wait(&mut self, stream: &Owned<CUstream>, event: &Event) -> Result<()> {
         stream.wait(event.handle())?;
         self.waited.push(event.position.clone());
         Ok(())
     }
 
+    /// The event takes over a [`work_begins`](crate::driver::Context::graveyard), and ends it.
     pub(crate) fn record(&mut self, stream: &Owned<CUstream>) -> Result<Event> {
         let idle = self.shared.idle().pop();
         let handle = idle.map_or_else(|| Owned::event(stream.context()), Ok)?;
@@ -61,7 +83,7 @@ impl Events {
 
 impl Shared {
     fn idle(&self) -> MutexGuard<'_, Vec<Owned<CUevent>>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.idle)
     }
 }
 
@@ -117,10 +139,18 @@ impl backend::Event for Event {
         self.waited.iter().for_each(Position::mark_passed);
         Poll::Ready(Ok(()))
     }
+
+    fn progress(&self) -> Progress {
+        let Shared { progress, marks_all, .. } = &*self.position.stream;
+        // SAFETY: the word is live and aligned, and the GPU stores it whole.
+        let mark = unsafe { progress.raw().cast::<u64>().read_volatile() };
+        Progress { mark, marks_all: *marks_all }
+    }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
+        self.handle().context().graveyard().work_ends();
         self.position.stream.idle().extend(self.handle.take());
     }
 }

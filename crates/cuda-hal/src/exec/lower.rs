@@ -8,12 +8,13 @@ use std::sync::Arc;
 use cuda_driver_sys::{
     CUDA_KERNEL_NODE_PARAMS, CUfunction, CUlaunchAttribute, CUlaunchAttributeID,
 };
-use hal_core::backend::{Argument, Command, Dispatch, Extent, OccupancyQueries, Region};
+use hal_core::backend::{
+    Argument, Command, CommandList, Dispatch, Extent, OccupancyQueries, Region,
+};
 use hal_core::{DeviceInfo, Error, Result, ensure, error};
 
 use crate::module::builtins::Builtins;
 use crate::module::kernel::{Kernel, cluster_attribute};
-use crate::module::markers::{Marker, Markers};
 
 /// One launch, whose argument pointers are valid for `'a`. The driver copies what they point to.
 pub(crate) struct Launch<'a> {
@@ -57,6 +58,8 @@ pub(crate) struct Lowering {
     builtins: Arc<Builtins>,
     /// How many multiprocessors the queue has, if not all.
     partition: Option<u32>,
+    /// The address at which the queue's kernels store their marks.
+    progress: u64,
     /// The values of a dispatch that the table has a say in.
     values: Vec<u8>,
     arguments: Arguments,
@@ -78,8 +81,8 @@ enum Value<'a> {
 }
 
 impl Lowering {
-    pub(crate) fn new(builtins: Arc<Builtins>, partition: Option<u32>) -> Self {
-        Self { builtins, partition, values: Vec::new(), arguments: Arguments::default() }
+    pub(crate) fn new(builtins: Arc<Builtins>, partition: Option<u32>, progress: u64) -> Self {
+        Self { builtins, partition, progress, values: Vec::new(), arguments: Arguments::default() }
     }
 
     /// A dispatch, a timestamp, a fill or a copy, as a kernel.
@@ -92,7 +95,8 @@ impl Lowering {
         match command {
             Command::Dispatch(dispatch) => self.dispatch(dispatch, table),
             Command::Timestamp { target } => {
-                Ok(self.arguments.of_words(self.builtins.timestamp()?, [address(target)]))
+                let [timestamp, _] = self.builtins.timestamp_and_mark()?;
+                Ok(self.arguments.of_words(timestamp, [address(target)]))
             }
             Command::Copy { source, target } => {
                 let [copy, _] = self.builtins.copy_and_fill()?;
@@ -118,7 +122,10 @@ impl Lowering {
             Argument::Buffer(region) => Value::Word(region.resolve(table).address),
             Argument::Value(bytes) => Value::Bytes(bytes),
         });
-        let mut launch = self.arguments.single_thread(kernel.function_for(&dispatch), arguments);
+        let mark = [self.progress, dispatch.mark];
+        let mark = if dispatch.kernel.stores_mark() { &mark[..] } else { &[] };
+        let mut launch =
+            self.arguments.single_thread(kernel.function_for(&dispatch), arguments, mark);
         if dispatch.grid.contains(&0) {
             launch.is_empty = true;
             dispatch.grid = dispatch.launch.cluster_size.unwrap_or([1; 3]);
@@ -160,27 +167,34 @@ impl Lowering {
         Ok(self.arguments.of_words(idle, []))
     }
 
-    /// What to launch before and after `command`, if faults are to name it.
-    pub(crate) fn markers(&self, command: &Command<'_>) -> Option<Markers> {
-        self.builtins.counters.as_ref()?.markers(command)
-    }
-
-    pub(crate) fn marker(&mut self, marker: Marker) -> Launch<'_> {
-        self.arguments.of_words(marker.function, [marker.word])
+    /// The kernel to launch before command `index` of `list`, if that is to store its mark and cannot.
+    pub(crate) fn mark(&mut self, list: &CommandList, index: usize) -> Result<Option<Launch<'_>>> {
+        let needs_one = || match list.command(index) {
+            Command::Dispatch(dispatch) => !dispatch.kernel.stores_mark(),
+            command => matches!(command, Command::Native(_)),
+        };
+        if !(self.builtins.marks_all && needs_one()) {
+            return Ok(None);
+        }
+        let [_, mark] = self.builtins.timestamp_and_mark()?;
+        Ok(Some(self.arguments.of_words(mark, [self.progress, list.mark(index)])))
     }
 }
 
 impl Arguments {
     fn of_words<const N: usize>(&mut self, function: CUfunction, words: [u64; N]) -> Launch<'_> {
-        self.single_thread(function, words.into_iter().map(Value::Word))
+        self.single_thread(function, std::iter::empty(), &words)
     }
 
+    /// `more` come after the `arguments`.
     fn single_thread<'a>(
         &'a mut self,
         function: CUfunction,
         arguments: impl ExactSizeIterator<Item = Value<'a>>,
+        more: &[u64],
     ) -> Launch<'a> {
-        self.words.resize(arguments.len(), 0);
+        self.words.resize(arguments.len() + more.len(), 0);
+        let arguments = arguments.chain(more.iter().copied().map(Value::Word));
         self.pointers.clear();
         self.pointers.extend(arguments.zip(&mut self.words).map(|(value, word)| match value {
             Value::Bytes(bytes) => bytes.as_ptr().cast_mut().cast::<c_void>(),

@@ -47,9 +47,9 @@ use std::ffi::CString;
 use hal_core::{KernelInfo, Param, Result, ensure, error};
 
 pub use self::format::Format;
-use self::module::{Code, Entry};
-pub(crate) use self::module::{Module, Needs, SharedMemoryUse};
-use self::rewrite::{early, twins};
+use self::module::Entry;
+pub(crate) use self::module::{Code, Module, Needs, SharedMemoryUse};
+use self::rewrite::{early, marks, twins};
 pub(crate) use self::symbols::Symbols;
 
 /// A checked executable: its code, and what it says about its kernels.
@@ -123,10 +123,29 @@ impl Image {
         self
     }
 
+    /// Has the kernels of its PTX store marks. [`raw_function`](crate::raw_function) must give a kernel
+    /// with no more parameters than it had, from another copy of the module, so one with globals is left as it is.
+    pub(crate) fn with_marks(mut self) -> Self {
+        let mut exports: Vec<Vec<_>> = self.modules.iter().map(|_| Vec::new()).collect();
+        self.exports.iter_mut().for_each(|export| exports[export.module].push(export));
+        for (module, mut exports) in self.modules.iter_mut().zip(exports) {
+            let Some(text) = module.ptx() else { continue };
+            exports.retain(|it| module.symbols.globals_of(it.symbol.as_bytes()).is_empty());
+            let symbols = exports.iter().flat_map(|it| it.twin.iter().chain([&it.symbol]));
+            let (marked, names) = marks::add(text, &symbols.map(|it| it.as_bytes()).collect());
+            for export in exports {
+                export.needs.mark = names.contains(export.symbol.as_bytes());
+                export.twin.take_if(|twin| names.contains(twin.as_bytes()) != export.needs.mark);
+            }
+            module.unmarked = Some(std::mem::replace(&mut module.code, Code::new(&marked)));
+        }
+        self
+    }
+
     /// With every rewrite, for damaged input to reach them all.
     #[cfg(any(test, fuzzing))]
     pub fn rewritten(self) -> Self {
-        self.with_twins().for_early_launch()
+        self.with_twins().for_early_launch().with_marks()
     }
 
     /// How the executable was packaged.
@@ -201,6 +220,7 @@ fn read_plain(bytes: &[u8]) -> Result<(Vec<Module>, Vec<Export>)> {
             .as_ref()
             .map(|sizes| sizes.iter().copied().map(plain_param).collect());
         info.workgroup_size = entry.required_threads;
+        info.location.clone_from(&entry.location);
         Export::new(0, entry, info)
     });
     Ok((vec![module], exports.collect::<Result<_>>()?))

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::fmt;
 
-use hal_core::{ParamUse, Result, ensure, error};
+use hal_core::{ParamUse, Result, SourceLocation, ensure, error};
 
 use super::{Format, Symbols, cubin, fatbin, ptx};
 
@@ -15,6 +15,8 @@ const MAX_THREADS_Z: u32 = 64;
 #[derive(Debug)]
 pub(crate) struct Module {
     pub(crate) code: Code,
+    /// What `code` was before its kernels got [marks](super::Image::with_marks).
+    pub(crate) unmarked: Option<Code>,
     /// For explaining a failed load. A fatbin may load although its PTX is too new for the driver.
     pub(crate) ptx_version: Option<(u32, u32)>,
     pub(crate) architectures: Vec<String>,
@@ -36,7 +38,17 @@ impl Module {
         };
         let Contents { entries, architectures, ptx_version, calls_device_runtime, symbols } =
             contents;
-        Ok((Self { code, ptx_version, architectures, calls_device_runtime, symbols }, entries))
+        Ok((
+            Self {
+                code,
+                unmarked: None,
+                ptx_version,
+                architectures,
+                calls_device_runtime,
+                symbols,
+            },
+            entries,
+        ))
     }
 
     /// Its text, if it is PTX.
@@ -97,6 +109,8 @@ pub(crate) struct Needs {
     pub(crate) early_launch: bool,
     /// The driver takes its grid as a count of clusters, since it has `__block_size__`.
     pub(crate) grid_in_clusters: bool,
+    /// It takes an address and a mark to store there, after its own parameters.
+    pub(crate) mark: bool,
 }
 
 /// A kernel's use of dynamic shared memory.
@@ -123,6 +137,8 @@ pub(super) struct Entry {
     pub(super) max_threads: Option<[u32; 3]>,
     pub(super) cluster: Option<[u32; 3]>,
     pub(super) needs: Needs,
+    /// Where its code begins, if it was compiled with line information.
+    pub(super) location: Option<SourceLocation>,
 }
 
 impl Entry {

@@ -97,8 +97,8 @@ impl TensorLayout {
             "it has {axes} axes, not 1 to {MAX_AXES}"
         );
         ensure!(tile.len() == axes, InvalidArgument, "tile {tile:?} does not have {axes} axes");
-        let fits = shape.iter().all(|len| (1..=1 << 32).contains(len));
-        ensure!(fits, OutOfRange, "shape {shape:?} has an axis that is not from 1 to 2³²");
+        let fits = shape.iter().all(|len| (1..=1 << 31).contains(len));
+        ensure!(fits, OutOfRange, "shape {shape:?} has an axis that is not from 1 to 2³¹");
         let fits = tile.iter().all(|len| (1..=256).contains(len));
         ensure!(fits, OutOfRange, "tile {tile:?} has an axis that is not from 1 to 256");
 
@@ -159,7 +159,8 @@ impl TensorMap {
         ensure!(major >= Some(&9), Unsupported, "tensor maps need sm_90 or later");
         let make = || {
             let strides = layout.checked_strides()?;
-            let encoder = Encoder { context, device: device.id(), layout, strides };
+            let has_flag_bug = device.info().properties.get("driver_version") <= Some(&13010);
+            let encoder = Encoder { context, device: device.id(), layout, strides, has_flag_bug };
             encoder.encode(ALIGNMENT.into()).map(|_| Self(Arc::new(encoder)))
         };
         make().map_err(|error| error.context("tensor map"))
@@ -179,6 +180,7 @@ struct Encoder {
     device: u64,
     layout: TensorLayout,
     strides: Vec<u64>,
+    has_flag_bug: bool,
 }
 
 impl Encoder {
@@ -207,6 +209,11 @@ impl Encoder {
                 )
             )
         })?;
+        // Up to CUDA 13.1, the driver sets a flag with which Blackwell faults on tensors under 128 KiB.
+        // CUTLASS and Triton clear it likewise.
+        if self.has_flag_bug && self.span() < 128 << 10 {
+            map.opaque[1] &= !(1 << 21);
+        }
         Ok(map)
     }
 

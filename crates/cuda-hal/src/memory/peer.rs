@@ -1,7 +1,5 @@
 //! Copies from one GPU's memory straight to another's.
 
-use std::sync::PoisonError;
-
 use cuda_driver_sys::CUresult;
 use hal_core::backend::{Extent, Memory};
 use hal_core::{MemoryKind, Result};
@@ -34,7 +32,7 @@ impl Allocator {
     /// Whether a trial copy from `peer` arrived whole. With the IOMMU on, the driver allows copies
     /// over PCIe that silently deliver other bytes.
     fn trusts(&self, peer: &Self) -> Result<bool> {
-        let mut peers = self.peers.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut peers = crate::driver::lock(&self.peers);
         if let Some(&(_, works)) = peers.iter().find(|(known, _)| *known == peer.ordinal()) {
             return Ok(works);
         }

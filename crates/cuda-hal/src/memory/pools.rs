@@ -3,7 +3,7 @@
 //! A pool gives memory back only in chunks of 32 MiB that are wholly free. So each class of sizes
 //! has its own, and a small block never keeps a large one's memory from the rest.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cuda_driver_sys::{
     CUdeviceptr, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationType, CUmemPoolProps,
@@ -12,7 +12,7 @@ use cuda_driver_sys::{
 use hal_core::Result;
 
 use super::location;
-use crate::driver::{Context, Owned, call, get};
+use crate::driver::{Context, Owned, call, get, lock};
 
 /// Where each class of sizes but the last ends.
 const CLASSES: [usize; 4] = [1 << 20, 4 << 20, 16 << 20, 64 << 20];
@@ -111,8 +111,4 @@ impl Drop for PoolBlock {
         // SAFETY: hal-core drops memory only once no work uses it, so any stream may free it.
         stream.context().clean_up(|| unsafe { free(self.address, stream.raw()) });
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

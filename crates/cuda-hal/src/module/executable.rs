@@ -2,14 +2,13 @@
 
 use std::ffi::{CStr, CString, c_void};
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cuda_driver_sys::{CUfunction, CUjit_option, CUmodule, CUresult};
 use hal_core::{Error, ErrorKind, KernelInfo, Param, Result, backend};
 
-use crate::driver::Gpu;
-use crate::driver::{Context, Owned, get};
-use crate::image::{self, Export, Format, Image, Symbols};
+use crate::driver::{Context, Gpu, Owned, get, lock};
+use crate::image::{self, Code, Export, Format, Image, Symbols};
 use crate::memory::Memory;
 use crate::module::kernel::Kernel;
 
@@ -24,11 +23,15 @@ pub(crate) struct Executable {
 }
 
 impl Executable {
-    pub(crate) fn load(context: &Context, gpu: &Arc<Gpu>, image: Image) -> Result<Self> {
-        let modules = image.modules.iter().map(|module| {
+    pub(crate) fn load(context: &Context, gpu: &Arc<Gpu>, mut image: Image) -> Result<Self> {
+        let unmarked: Vec<_> =
+            image.modules.iter_mut().map(|module| module.unmarked.take()).collect();
+        let modules = image.modules.iter().zip(unmarked).map(|(module, unmarked)| {
             // SAFETY: the parser terminates PTX, and checks that a binary lies within its bytes.
             let loaded = unsafe { Module::load(context, module.code.as_ptr()) };
-            loaded.map(Arc::new).map_err(|error| explain(error, &image, gpu))
+            loaded
+                .map(|it| Arc::new(Module { unmarked, ..it }))
+                .map_err(|error| explain(error, &image, gpu))
         });
         let modules: Vec<_> = modules.collect::<Result<_>>()?;
         let kernels = image.exports.iter().map(|export| {
@@ -123,6 +126,9 @@ unsafe impl backend::Executable for Executable {
 
 pub(crate) struct Module {
     handle: Owned<CUmodule>,
+    /// Its code before its kernels got marks, and that code once something has needed it loaded.
+    unmarked: Option<Code>,
+    loaded_unmarked: Mutex<Option<Arc<Module>>>,
 }
 
 impl Module {
@@ -144,7 +150,8 @@ impl Module {
                 context.api(),
                 cuModuleLoadDataEx(code, 2, keys.as_mut_ptr(), values.as_mut_ptr())
             )?;
-            Ok(Self { handle: Owned::new(context, raw, context.api().cuModuleUnload) })
+            let handle = Owned::new(context, raw, context.api().cuModuleUnload);
+            Ok(Self { handle, unmarked: None, loaded_unmarked: Mutex::default() })
         });
         loaded.map_err(|error| {
             match CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().trim() {
@@ -161,19 +168,34 @@ impl Module {
             get!(context.api(), cuModuleGetFunction(self.handle.raw(), symbol.as_ptr()))
         });
         let raw = raw.map_err(|error| error.context(format_args!("kernel {symbol:?}")))?;
-        Ok(Function { raw, module: self.clone() })
+        Ok(Function { raw, symbol: symbol.into(), module: self.clone() })
     }
 }
 
 /// An entry point, which keeps its module loaded.
 pub(crate) struct Function {
     pub(crate) raw: CUfunction,
+    symbol: CString,
     module: Arc<Module>,
 }
 
 impl Function {
     pub(crate) fn context(&self) -> &Context {
         self.module.handle.context()
+    }
+
+    /// The same function without its mark, which lives as long as this one.
+    pub(crate) fn unmarked(&self) -> Result<CUfunction> {
+        let Some(code) = &self.module.unmarked else { return Ok(self.raw) };
+        let mut loaded = lock(&self.module.loaded_unmarked);
+        let module = match &*loaded {
+            Some(module) => module,
+            // SAFETY: it is NUL-terminated PTX.
+            None => {
+                loaded.insert(Arc::new(unsafe { Module::load(self.context(), code.as_ptr()) }?))
+            }
+        };
+        module.function(&self.symbol).map(|function| function.raw)
     }
 
     /// The parameters, if the driver can tell, as it can from CUDA 12.4 on.

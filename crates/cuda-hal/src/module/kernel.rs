@@ -1,7 +1,7 @@
 //! A kernel's limits and occupancy.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use cuda_driver_sys::{
     CUfunction, CUfunction_attribute as Attribute, CUlaunchAttribute, CUlaunchAttributeID,
@@ -11,7 +11,7 @@ use hal_core::backend::{self, Dispatch, GlobalUse, Launch, OccupancyQueries};
 use hal_core::{DeviceInfo, KernelInfo, Occupancy, Result, ensure, error};
 
 use crate::driver::Gpu;
-use crate::driver::fault::Suspect;
+
 use crate::driver::{call, get};
 use crate::image::{Needs, SharedMemoryUse};
 use crate::module::executable::Function;
@@ -23,7 +23,8 @@ pub(crate) const PORTABLE_CLUSTER: u32 = 8;
 /// driver call that this crate does not make.
 ///
 /// It is valid while `kernel` or a clone of it lives, so move one into the operation. It stands for
-/// the code alone, without the workgroup size or anything else that `kernel` was given.
+/// the code alone, without the workgroup size or anything else that `kernel` was given. For PTX, the
+/// first call loads the code again, so make that before any long kernel runs.
 ///
 /// # Errors
 ///
@@ -32,7 +33,7 @@ pub(crate) const PORTABLE_CLUSTER: u32 = 8;
 pub fn raw_function(kernel: &hal_core::Kernel) -> Result<CUfunction> {
     let ours = backend::downcast_kernel::<Kernel>(kernel);
     let foreign = || error!(InvalidArgument, "{:?} is not a CUDA kernel", kernel.info().name);
-    Ok(ours.ok_or_else(foreign)?.function.raw)
+    ours.ok_or_else(foreign)?.unmarked()
 }
 
 pub(crate) struct Kernel {
@@ -42,9 +43,11 @@ pub(crate) struct Kernel {
     pub(crate) globals: Vec<GlobalUse>,
     max_threads: u32,
     static_shared_memory: u32,
-    /// Whether a launch has left a suspect, which it does once so that launching stays cheap.
+    /// Whether a launch has left a hint for faults, which it does once so that launching stays cheap.
     is_suspected: AtomicBool,
     twin: Option<Twin>,
+    /// For [`raw_function`], by its address.
+    unmarked: OnceLock<usize>,
 }
 
 /// The same kernel with as many registers as it can use. `image/rewrite/twins.rs` says why.
@@ -75,11 +78,27 @@ impl Kernel {
             static_shared_memory,
             is_suspected,
             twin: None,
+            unmarked: OnceLock::new(),
         };
-        // Opting in to all of it is free: occupancy follows what each launch asks for.
-        let dynamic = backend::Kernel::max_shared_memory(&kernel);
-        kernel.set(Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)?;
-        Ok(kernel)
+        kernel.opt_in(kernel.function.raw).map(|()| kernel)
+    }
+
+    /// Opting in to all the shared memory is free: occupancy follows what each launch asks for.
+    fn opt_in(&self, function: CUfunction) -> Result<()> {
+        let dynamic = backend::Kernel::max_shared_memory(self);
+        self.set(function, Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
+    }
+
+    /// The function with the parameters that its source gives it.
+    fn unmarked(&self) -> Result<CUfunction> {
+        if !self.needs.mark {
+            return Ok(self.function.raw);
+        } else if self.unmarked.get().is_none() {
+            let function = self.function.unmarked()?;
+            self.opt_in(function)?;
+            _ = self.unmarked.set(function.expose_provenance());
+        }
+        Ok(std::ptr::with_exposed_provenance_mut(self.unmarked.get().copied().unwrap_or(0)))
     }
 
     /// Has small grids run as `twin`, unless its workgroups are of unknown size or do not fit.
@@ -134,21 +153,15 @@ impl Kernel {
             return;
         };
         if !self.is_suspected.swap(true, Relaxed) {
-            self.function
-                .context()
-                .fault_clues()
-                .note(Suspect { kernel: dispatch.name.into(), reason });
+            self.function.context().fault_clues().hint(dispatch.name, reason);
         }
     }
 
-    fn set(&self, attribute: Attribute, value: u32) -> Result<()> {
+    fn set(&self, function: CUfunction, attribute: Attribute, value: u32) -> Result<()> {
         let context = self.function.context();
         // SAFETY: the function is live, and the driver checks the value.
         context.with(|| unsafe {
-            call!(
-                context.api(),
-                cuFuncSetAttribute(self.function.raw, attribute, value.cast_signed())
-            )
+            call!(context.api(), cuFuncSetAttribute(function, attribute, value.cast_signed()))
         })
     }
 
@@ -169,7 +182,11 @@ impl Kernel {
     /// How many clusters of `size` fit on the GPU at once.
     fn resident_clusters(&self, launch: &Launch, size: [u32; 3]) -> Result<u32> {
         if volume(size) > PORTABLE_CLUSTER {
-            self.set(Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)?;
+            self.set(
+                self.function.raw,
+                Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
+                1,
+            )?;
         }
         let mut cluster = cluster_attribute(size);
         let mut config = CUlaunchConfig {
@@ -212,6 +229,10 @@ impl backend::Kernel for Kernel {
             ensure!(fit > 0, OutOfRange, "{too_large}; {PORTABLE_CLUSTER} workgroups always fit");
         }
         Ok(())
+    }
+
+    fn stores_mark(&self) -> bool {
+        self.needs.mark
     }
 
     fn globals(&self) -> &[GlobalUse] {

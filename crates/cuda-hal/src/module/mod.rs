@@ -3,4 +3,3 @@
 pub(crate) mod builtins;
 pub(crate) mod executable;
 pub(crate) mod kernel;
-pub(crate) mod markers;

@@ -37,7 +37,7 @@ fn a_submission_that_fails_halfway_leaves_nothing_running() {
     loop {
         let (_, fake) = with_fake(Some(Fault { call, severity: Severity::Once }), || {
             let device = open("cuda?queues=1&mode=stream", &[])?;
-            let (buffer, mut rec) = (device.allocate(1024)?, device.record());
+            let (buffer, mut rec) = (device.allocate_uninit(1024)?, device.record());
             fan_out_and_in(&device, &mut rec, &buffer)?;
             let outcome = device.queue(0).submit(&rec.finish()?).send()?.wait();
             let fake = state();

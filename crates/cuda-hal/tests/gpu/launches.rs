@@ -19,7 +19,6 @@ tests! {
     OwnProcess: fault_free_with_a_larger_stack_and_heap,
     OwnProcess: fault_for_want_of_shared_memory_says_so,
     OwnProcess: fault_for_want_of_a_cooperative_launch_says_so,
-    OwnProcess: fault_names_its_kernel_when_asked,
 }
 
 fn demanding(device: &Device, name: &str, threads: u32) -> Result<Kernel> {
@@ -165,11 +164,7 @@ fn fault_for_want_of_shared_memory_says_so(device: &Device) -> Result<()> {
     let (reverse, data) = (demanding(device, "maybe_reverse", 1024)?, device.allocate(4096)?);
     // SAFETY: the write to shared memory only faults.
     let outcome = run(device, |rec| unsafe { rec.dispatch(&reverse, 1, args![data, 1u32]) });
-    assert_error(
-        outcome.err(),
-        DeviceLost,
-        &["maybe_reverse", "with_shared_memory", "faults=name"],
-    );
+    assert_error(outcome.err(), DeviceLost, &["maybe_reverse", "with_shared_memory"]);
     Ok(())
 }
 
@@ -178,20 +173,5 @@ fn fault_for_want_of_a_cooperative_launch_says_so(device: &Device) -> Result<()>
     // SAFETY: the one thread traps at the barrier.
     let outcome = run(device, |rec| unsafe { rec.dispatch(&exchange, 1, args![data, data, data]) });
     assert_error(outcome.err(), DeviceLost, &["exchange", "with_cooperative_launch"]);
-    Ok(())
-}
-
-fn fault_names_its_kernel_when_asked(_: &Device) -> Result<()> {
-    let device = open_with("faults=name")?;
-    let (step, write_at) = (basic(&device, "step")?, basic(&device, "write_at")?);
-    let data = device.allocate(256)?;
-    // SAFETY: `step` has one thread for each word, and the write is past the end of the address
-    // space, so it only faults.
-    let outcome = run(&device, |rec| unsafe {
-        (0..50).try_for_each(|_| rec.dispatch(&step, 2, args![data, 1u32]))?;
-        rec.dispatch(&write_at, 1, args![data, 1u64 << 58])?;
-        (0..50).try_for_each(|_| rec.dispatch(&step, 2, args![data, 1u32]))
-    });
-    assert_error(outcome.err(), DeviceLost, &[r#"faulted in kernel "write_at", and"#]);
     Ok(())
 }

@@ -56,7 +56,7 @@ impl Engine {
         checkpoint: &hal_weights::Weights,
         pages: usize,
     ) -> Result<Self> {
-        let cache = device.allocate(pages * PAGE_BYTES)?;
+        let cache = device.allocate(pages * PAGE_BYTES)?.with_label("cache");
         // SAFETY: a page belongs to one sequence at a time, which decodes only once it is prefilled.
         unsafe { cache.allow_concurrent_use() }?;
         let pinned = |words| device.allocate_in(MemoryKind::Pinned, 4 * words)?.typed();
@@ -114,7 +114,7 @@ impl Engine {
 
     /// Fills the cache from the rows.
     pub(crate) fn prefill(&self, layers: &CommandBuffer) -> Result<Pass> {
-        let mut rec = self.device.record_reusable();
+        let mut rec = self.device.record_reusable().with_label("prefill");
         let rows = rec.array_slot::<Row>(MAX_ROWS);
         let count = rec.variable_in(0..=MAX_ROWS as u32);
         let x = rec.array_scratch::<f32>(MAX_ROWS * HIDDEN);
@@ -142,7 +142,7 @@ impl Engine {
 
     /// Takes steps without the host, until all rows have ended or the returned variable's turns are up.
     pub(crate) fn decode(&self, step: &Pass) -> Result<(Pass, Variable<u32>)> {
-        let mut rec = self.device.record_reusable();
+        let mut rec = self.device.record_reusable().with_label("decode");
         let rows = rec.array_slot::<Row>(MAX_ROWS);
         let count = rec.variable_in(0..=MAX_BATCH as u32);
         let turns = rec.variable_in(0..=MAX_TOKENS as u32);

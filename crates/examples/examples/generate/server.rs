@@ -125,6 +125,7 @@ impl Server {
             .submit(commands)
             .bind([&self.prefill_rows])
             .set(*count, rows.len() as u32)
+            .with_label(&format!("request {}", request.id))
             .send()?;
         self.admitted.push(Sequence {
             id: request.id,

@@ -26,10 +26,11 @@ pub use crate::info::{DlpackPlace, Uri};
 pub use crate::ir::{
     Access, Argument, Branch, Channel, CollectiveCall, CollectiveGroup, CollectiveOp, Command,
     CommandList, Descriptor, Dispatch, Extent, GlobalUse, Kernel, Launch, Loop, Native,
-    OccupancyQueries, Region,
+    OccupancyQueries, Progress, Region,
 };
 pub use crate::memory::retry_after_trim;
 pub use crate::record::{NativeOperation, descriptor_arg, variable_value};
+pub use crate::schedule::explain_fault;
 pub use crate::util::drop_errors::report_drop_error;
 use crate::{DeviceInfo, KernelInfo, MemoryKind, QueueOptions, Result};
 
@@ -106,6 +107,11 @@ pub unsafe trait Device: Any + Send + Sync {
     /// How many bytes of the device's memory no one holds, if it can tell.
     fn available_memory(&self) -> Result<Option<u64>> {
         Ok(None)
+    }
+
+    /// About how many bytes of the device's memory its prepared commands hold. It must not block.
+    fn graph_memory(&self) -> u64 {
+        0
     }
 
     /// Where DLPack has this device's memory of `kind`, if it has a name for that.
@@ -280,6 +286,11 @@ pub trait Event: Any + Send + Sync {
     /// A device that has faulted must report [`DeviceLost`](crate::ErrorKind::DeviceLost) here.
     /// With any other error, too, the work must no longer be running.
     fn query(&self) -> Poll<Result<()>>;
+
+    /// How far its stream has got. It must not block, and must work after a fault.
+    fn progress(&self) -> Progress {
+        Progress::default()
+    }
 
     /// Sleeps until the event is ready or `timeout` passes, and returns `true`. A backend that
     /// cannot do so cheaply returns `false`, and hal-core polls instead.

@@ -2,6 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::util::log::log;
+use crate::util::name::Name;
+
 /// What a command buffer's submissions have needed beyond a plain replay, on all queues, from
 /// [`CommandBuffer::stats`](crate::CommandBuffer::stats).
 ///
@@ -25,6 +28,8 @@ pub struct CommandStats {
 /// Where a backend counts [`CommandStats`].
 #[derive(Debug, Default)]
 pub struct Counters {
+    /// The command buffer's.
+    pub(crate) label: Name,
     builds: AtomicU64,
     repoints: AtomicU64,
     captures: AtomicU64,
@@ -33,9 +38,23 @@ pub struct Counters {
 }
 
 impl Counters {
+    pub(crate) fn new(label: Name) -> Self {
+        Self { label, ..Self::default() }
+    }
+
+    fn count(&self, counter: &AtomicU64, what: &str) {
+        counter.fetch_add(1, Relaxed);
+        log!(
+            debug,
+            "a slow path",
+            what = what,
+            command_buffer = self.label.get().unwrap_or_default().escape_debug()
+        );
+    }
+
     /// A graph was built.
     pub fn count_build(&self) {
-        self.builds.fetch_add(1, Relaxed);
+        self.count(&self.builds, "building a graph");
     }
 
     /// One command of a graph was updated.
@@ -45,11 +64,11 @@ impl Counters {
 
     /// A native operation was captured.
     pub fn count_capture(&self) {
-        self.captures.fetch_add(1, Relaxed);
+        self.count(&self.captures, "capturing a native operation");
     }
 
     pub(crate) fn count_host_step(&self) {
-        self.host_steps.fetch_add(1, Relaxed);
+        self.count(&self.host_steps, "deciding on the host");
     }
 
     pub(crate) fn count_added_wait(&self) {

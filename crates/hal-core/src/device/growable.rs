@@ -9,7 +9,7 @@ use std::sync::Arc;
 use crate::backend::{Memory, Reservation};
 use crate::ir::Access;
 use crate::memory::{Allocation, Backing, CountedBytes, Unpooled};
-use crate::queue::staging;
+use crate::queue::staging::{self, Copies};
 use crate::schedule::HostTask;
 use crate::util::deferred::DeferredDrop;
 use crate::util::sync::Mutex;
@@ -173,7 +173,7 @@ impl Buffer {
             let pieces = &mut *growable.pieces.lock();
             apply(Editor { allocation, addresses: &*growable.addresses, pieces, task })
         });
-        result.map_err(|error| error.with_operation(name))
+        result.map_err(|error| allocation.blame(error).with_operation(name))
     }
 }
 
@@ -330,20 +330,5 @@ impl Editor<'_> {
     /// Some bytes, with no claims and no rules. The last piece may reach past the allocation's end.
     fn bytes(&self, range: &Range<usize>) -> Buffer {
         Buffer { allocation: self.allocation.alias(), range: range.clone() }
-    }
-}
-
-/// Copies that must all end before their memory is released.
-#[derive(Default)]
-struct Copies(Vec<Timepoint>);
-
-impl Copies {
-    fn start(&mut self, source: &Buffer, target: &Buffer) -> Result<()> {
-        let copy = source.device().transfer_queue().copy(source, target).unordered();
-        copy.send().map(|done| self.0.push(done))
-    }
-
-    fn finish(self) -> Result<()> {
-        self.0.iter().map(Timepoint::wait).fold(Ok(()), Result::and)
     }
 }

@@ -3,6 +3,7 @@
 mod driver;
 mod growable;
 pub(crate) mod handles;
+mod operate;
 mod options;
 #[cfg(unix)]
 mod sharing;
@@ -10,17 +11,18 @@ mod sharing;
 use std::any::Any;
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering};
+
 use std::sync::{Arc, Weak};
 
 pub use self::driver::{Driver, Registry};
 pub use self::growable::Contents;
+pub use self::operate::Shutdown;
 use self::options::Options;
 use crate::backend::{self, LoadMode};
 use crate::memory::{Allocation, Pool, retry_after_trim};
 use crate::program::Cache;
 use crate::queue::{QueueSet, staging};
-use crate::schedule::{DeviceState, Scheduler};
+use crate::schedule::{DeviceState, Role, Scheduler};
 use crate::trace::{self, Activity};
 use crate::util::deferred::DeferredDrop;
 use crate::util::sync::Mutex;
@@ -48,7 +50,6 @@ use crate::{
 pub struct Device(Arc<DeferredDrop<Inner>>);
 
 struct Inner {
-    id: u64,
     queues: QueueSet,
     queue_count: usize,
     follows_parked: bool,
@@ -63,20 +64,18 @@ struct Inner {
 
 impl Device {
     fn new(backend: Box<dyn backend::Device>, options: &Options) -> Result<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let backend = Arc::<dyn backend::Device>::from(backend);
         let workers = Arc::<Workers>::default();
-        let queues = QueueSet::new(options.queues + 1, &workers);
+        let queues = QueueSet::new(&backend.info().uri, options.queues + 1, &workers);
         let stream = |options| retry_after_trim(&backend.info().uri, || backend.stream(&options));
         for _ in 0..options.queues {
-            queues.add(|| stream(QueueOptions::new()))?;
+            queues.add(Role::Ordinary, || stream(QueueOptions::new()))?;
         }
         // Clearing new memory takes a kernel, which should not wait behind a long one of the user's.
         let has_priorities = backend.info().features.queue_priorities && !backend.info().is_host;
         let priority = if has_priorities { Priority::High } else { Priority::Normal };
-        queues.add(|| stream(QueueOptions::new().with_priority(priority)))?;
+        queues.add(Role::Transfers, || stream(QueueOptions::new().with_priority(priority)))?;
         Ok(Self(Arc::new(DeferredDrop::new(Inner {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             queues,
             queue_count: options.queues,
             follows_parked: options.follows_parked,
@@ -96,7 +95,7 @@ impl Device {
 
     /// A number that no other open of a device in this process has.
     pub fn id(&self) -> u64 {
-        self.0.id
+        self.state().id
     }
 
     /// How many queues run independently of each other.
@@ -146,8 +145,11 @@ impl Device {
             "{self:?} lacks the feature `queue_partitions`"
         );
         ensure!(options.compute_units != Some(0), InvalidArgument, "a partition cannot be empty");
-        let index =
-            self.0.queues.add(|| self.retry_after_trim(|backend| backend.stream(&options)))?;
+        let role = if options.priority == Priority::High { Role::Urgent } else { Role::Ordinary };
+        let index = self
+            .0
+            .queues
+            .add(role, || self.retry_after_trim(|backend| backend.stream(&options)))?;
         Ok(Queue::new(self.clone(), index))
     }
 
@@ -415,7 +417,15 @@ impl Device {
         &self,
         call: impl Fn(&dyn backend::Device) -> Result<T>,
     ) -> Result<T> {
-        retry_after_trim(&self.info().uri, || call(self.backend()))
+        let outcome = retry_after_trim(&self.info().uri, || call(self.backend()));
+        // Only the driver's own errors are about memory.
+        outcome.map_err(|error| {
+            if error.native().is_some() {
+                self.pool(MemoryKind::Device).explain(error)
+            } else {
+                error
+            }
+        })
     }
 
     pub(crate) fn pool(&self, kind: MemoryKind) -> &Arc<Pool> {

@@ -18,6 +18,7 @@ impl MemoryKind {
 
 /// How much memory of one kind a device holds. Sizes include rounding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct MemoryStats {
     /// Bytes in buffers.

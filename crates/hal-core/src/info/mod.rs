@@ -7,6 +7,7 @@ mod element_info;
 mod kernel;
 mod memory;
 mod queue;
+mod snapshot;
 mod uri;
 
 pub use device::{DeviceInfo, Features, Limits};
@@ -18,4 +19,8 @@ pub use kernel::{KernelInfo, Occupancy, Param, ParamUse, ScalarKind, SourceLocat
 pub use memory::Permission;
 pub use memory::{MemoryKind, MemoryStats};
 pub use queue::{Priority, QueueOptions};
+pub(crate) use snapshot::Bytes;
+pub use snapshot::{
+    Failure, LabelledMemory, MemoryHolders, QueueSnapshot, Snapshot, SubmissionSnapshot,
+};
 pub use uri::Uri;

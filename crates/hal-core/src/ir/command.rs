@@ -61,6 +61,7 @@ impl CommandList {
             kernel: &*kernel.backend,
             launch: &kernel.launch,
             grid: kernel.in_workgroups(grid),
+            mark: self.mark(index),
             configured: kernel,
             arguments: &self.arguments[op.arguments.range()],
             regions: self.regions(index),
@@ -151,6 +152,8 @@ pub struct Dispatch<'a> {
     /// How many workgroups to run: within the device's limits, and not zero unless
     /// [`resolve`](Self::resolve) has made it so.
     pub grid: [u32; 3],
+    /// See [`CommandList::mark`].
+    pub mark: u64,
     pub(super) configured: &'a Configured,
     pub(super) arguments: &'a [Stored],
     pub(super) regions: &'a [Region],

@@ -29,6 +29,11 @@ pub trait Kernel: Any + Send + Sync {
         &[]
     }
 
+    /// Whether it stores its dispatch's [mark](super::Dispatch::mark) as it starts.
+    fn stores_mark(&self) -> bool {
+        false
+    }
+
     /// What tells its occupancy. A device with [`cooperative_launch`](crate::Features::cooperative_launch)
     /// must have that.
     fn occupancy(&self) -> Option<&dyn OccupancyQueries> {

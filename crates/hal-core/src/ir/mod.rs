@@ -20,6 +20,7 @@ mod hazards;
 pub(crate) mod kernel;
 mod patch;
 mod region;
+mod running;
 mod variable_grids;
 
 use std::any::Any;
@@ -37,6 +38,7 @@ pub use self::patch::Descriptor;
 pub(crate) use self::patch::{Patch, Patched};
 pub use self::region::{Access, Extent, Region};
 pub(crate) use self::region::{REPORTS, VariableId, Word};
+pub use self::running::Progress;
 pub(crate) use self::variable_grids::VariableGrids;
 use crate::ir::kernel::Configured;
 use crate::{Result, ScalarKind, error};

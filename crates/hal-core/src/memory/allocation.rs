@@ -17,6 +17,7 @@ use crate::backend::Memory;
 use crate::ir::Access;
 use crate::schedule::{Admission, HostTask, Need, Stage};
 use crate::util::deferred::DeferredDrop;
+use crate::util::name::SharedName;
 use crate::util::sync::Mutex;
 use crate::{Device, Error, Result, Timepoint, ensure, error};
 
@@ -34,6 +35,9 @@ pub(crate) struct Allocation {
     pub(super) failed: FailedBytes,
     pub(crate) backing: Mutex<Option<Backing>>,
     pub(crate) device: Device,
+    pub(crate) label: SharedName,
+    /// Whether it is a queue's scratch memory.
+    pub(super) is_scratch: AtomicBool,
     pub(crate) tag: std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>,
 }
 
@@ -72,6 +76,8 @@ impl Allocation {
             failed: FailedBytes::default(),
             backing: Mutex::new(backing),
             device: device.clone(),
+            label: SharedName::default(),
+            is_scratch: AtomicBool::new(false),
             tag: std::sync::OnceLock::new(),
         }
     }
@@ -135,6 +141,21 @@ impl Allocation {
         Arc::new(alias)
     }
 
+    /// Says that `error` is about this memory, if it has a label.
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        self.label.get().blame("buffer", error)
+    }
+
+    /// The bytes of its pool's count that it stands for.
+    pub(super) fn held_bytes(&self) -> usize {
+        let rules = self.usage.lock().rules();
+        match &*self.backing.lock() {
+            Some(Backing::Pooled(block)) => block.len,
+            Some(Backing::Unpooled(_)) if !rules.is_asleep => rules.backed.unwrap_or(self.len),
+            _ => 0,
+        }
+    }
+
     pub(crate) fn address(&self) -> u64 {
         self.address.load(Ordering::Relaxed)
     }
@@ -177,7 +198,7 @@ impl Allocation {
     /// Refuses a job that may not make `touch`, and has it follow the alloca.
     pub(crate) fn admit(&self, touch: &Touch, job: &mut Admission<'_>) -> Result<()> {
         if self.is_restricted.load(Ordering::Relaxed) {
-            self.usage.lock().check(touch)?;
+            self.usage.lock().check(touch).map_err(|error| self.blame(error))?;
         }
         self.follow_alloca(job);
         Ok(())
@@ -222,7 +243,7 @@ impl Allocation {
         let touch = Touch::all_of(range, access);
         // Jobs will follow the host's claim, so it must not be made while it depends on a parked one.
         let parked = self.with_usage(|usage| {
-            usage.check(&touch)?;
+            usage.check(&touch).map_err(|error| self.blame(error))?;
             let is_whole = usage.rules().is_concurrent && touch.range.len() == self.len;
             Ok::<_, Error>(if is_whole { usage.users() } else { usage.parked_conflicts(&touch) })
         })?;
@@ -245,7 +266,9 @@ impl Allocation {
         let host = self.backing.lock().as_ref().and_then(|backing| backing.memory().host());
         let host = host.ok_or_else(|| error!(Internal, "the backend gave no host address"))?;
         let touch = Touch::all_of(range.clone(), Access::Write);
-        let earlier = self.with_usage(|usage| usage.check(&touch).map(|()| usage.map(&range)))?;
+        let earlier = self
+            .with_usage(|usage| usage.check(&touch).map(|()| usage.map(&range)))
+            .map_err(|error| self.blame(error))?;
         let ready = self.wait_for(&earlier, &HostTask::new());
         ready.and_then(|()| self.check_contents(&range)).inspect_err(|_| self.unmap(&range))?;
         // SAFETY: a buffer's range lies within its allocation.

@@ -62,13 +62,22 @@ impl<T: Pod> Array<T> {
         &self.buffer
     }
 
+    /// See [`Buffer::with_label`].
+    #[must_use]
+    pub fn with_label(self, label: &str) -> Self {
+        Self { buffer: self.buffer.with_label(label), ..self }
+    }
+
     /// An array over some of these elements.
     ///
     /// # Errors
     ///
     /// `OutOfRange` unless the range is within the array.
     pub fn slice(&self, elements: impl RangeBounds<usize>) -> Result<Self> {
-        let buffer = self.buffer.slice(bytes_of::<T>(self.len(), elements)?)?;
+        let buffer = self.buffer.slice(
+            bytes_of::<T>(self.len(), elements)
+                .map_err(|error| self.buffer.allocation.blame(error))?,
+        )?;
         Ok(Self { buffer, of_type: PhantomData })
     }
 

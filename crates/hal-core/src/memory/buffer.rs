@@ -72,7 +72,8 @@ impl Buffer {
     pub fn slice(&self, bytes: impl RangeBounds<usize>) -> Result<Buffer> {
         Ok(Self {
             allocation: self.allocation.clone(),
-            range: sub_range(&self.range, bytes, "bytes")?,
+            range: sub_range(&self.range, bytes, "bytes")
+                .map_err(|error| self.allocation.blame(error))?,
         })
     }
 
@@ -84,6 +85,16 @@ impl Buffer {
     /// `FailedPrecondition` before its alloca has finished, or after its dealloca.
     pub fn address(&self) -> Result<u64> {
         Ok(self.allocation.export()? + self.range.start as u64)
+    }
+
+    /// Names the whole allocation in errors, traces and [reports of memory](crate::MemoryHolders), which
+    /// add up the buffers that have the same label. A label is cut at 256 bytes.
+    #[must_use]
+    pub fn with_label(self, label: &str) -> Self {
+        if self.allocation.label.set(label).get().is_none() {
+            self.device().pool(self.kind()).track(&self.allocation);
+        }
+        self
     }
 
     /// Attaches `value` to the whole allocation, for as long as it lives. Only the first is kept.
@@ -188,7 +199,8 @@ impl Buffer {
         ensure!(
             size > 0 && len.is_multiple_of(size),
             InvalidArgument,
-            "a buffer of {len} bytes is not a whole number of `{name}`s of {size} bytes"
+            "a buffer{} of {len} bytes is not a whole number of `{name}`s of {size} bytes",
+            self.allocation.label.get()
         );
         Ok(len / size)
     }
@@ -198,7 +210,8 @@ impl Buffer {
         ensure!(
             host_len == len,
             InvalidArgument,
-            "cannot {what} {host_len} bytes with a buffer of {len}: slice one to match the other"
+            "cannot {what} {host_len} bytes with a buffer{} of {len}: slice one to match the other",
+            self.allocation.label.get()
         );
         Ok(())
     }
@@ -231,6 +244,9 @@ pub(crate) fn sub_range(
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Buffer").field("kind", &self.kind()).field("len", &self.len()).finish()
+        f.debug_struct(&format!("Buffer{}", self.allocation.label.get()))
+            .field("kind", &self.kind())
+            .field("len", &self.len())
+            .finish()
     }
 }

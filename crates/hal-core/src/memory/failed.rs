@@ -31,7 +31,7 @@ impl Allocation {
 
     /// The error that some of `range` holds.
     pub(crate) fn check_contents(&self, range: &Range<usize>) -> Result<()> {
-        self.error_in(range).map_or(Ok(()), |error| Err(error.inherited()))
+        self.error_in(range).map_or(Ok(()), |error| Err(error.inherited(self.label.get())))
     }
 
     fn error_in(&self, range: &Range<usize>) -> Option<Error> {

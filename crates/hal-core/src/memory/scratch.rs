@@ -5,6 +5,7 @@
 //! issued its last, and whoever finds it gone allocates another.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use crate::util::sync::Mutex;
@@ -13,7 +14,7 @@ use crate::{Buffer, Device, Result};
 /// What the command buffers that were sent to one queue share.
 #[derive(Default)]
 struct Home {
-    /// The block, while it is not lent. It is never larger than the largest need.
+    /// The block, while it is not lent. It has at most [room to grow](with_room) past the largest need.
     idle: Option<Buffer>,
     /// How many of them need each number of bytes.
     needs: BTreeMap<usize, usize>,
@@ -62,10 +63,31 @@ impl KeptScratch {
         }
         drop(homes);
         let idle = home.lock().idle.take();
-        let idle = idle.filter(|block| block.len() >= self.len);
-        let block = idle.map_or_else(|| device.allocate_uninit(self.len), Ok);
+        let block = match idle {
+            Some(block) if block.len() >= self.len => Ok(block),
+            // Work in flight holds the block that this replaces, so needs that rise slowly must not miss each time.
+            Some(block) if with_room(block.len()) >= self.len => {
+                drop(block);
+                allocate(device, with_room(self.len)).or_else(|_| allocate(device, self.len))
+            }
+            other => {
+                drop(other);
+                allocate(device, self.len)
+            }
+        };
         Ok(Some(Scratch { block: block.map_err(|error| error.context("scratch memory"))?, home }))
     }
+}
+
+fn with_room(len: usize) -> usize {
+    len.saturating_add(len / 4)
+}
+
+fn allocate(device: &Device, len: usize) -> Result<Buffer> {
+    let block = device.allocate_uninit(len)?;
+    block.allocation.is_scratch.store(true, Ordering::Relaxed);
+    device.pool(block.kind()).track(&block.allocation);
+    Ok(block)
 }
 
 impl Drop for KeptScratch {
@@ -76,15 +98,15 @@ impl Drop for KeptScratch {
             if others > 0 {
                 home.needs.insert(self.len, others);
             }
-            let needed = home.largest_need();
-            home.idle.take_if(|block| block.len() > needed);
+            let most = home.largest_block();
+            home.idle.take_if(|block| block.len() > most);
         }
     }
 }
 
 impl Home {
-    fn largest_need(&self) -> usize {
-        self.needs.last_key_value().map_or(0, |(&len, _)| len)
+    fn largest_block(&self) -> usize {
+        self.needs.last_key_value().map_or(0, |(&len, _)| with_room(len))
     }
 }
 
@@ -93,7 +115,7 @@ impl Scratch {
     pub(crate) fn give_back(&self) {
         let mut home = self.home.lock();
         let len = self.block.len();
-        if len <= home.largest_need() && home.idle.as_ref().is_none_or(|other| other.len() < len) {
+        if len <= home.largest_block() && home.idle.as_ref().is_none_or(|other| other.len() < len) {
             home.idle = Some(self.block.clone());
         }
     }

@@ -7,7 +7,11 @@ use smallvec::SmallVec;
 use crate::ir::Access;
 use crate::memory::{Allocation, PendingBlock, Shortage, Touch};
 use crate::schedule::{Action, Admission, DeviceState, Enqueuer, HEAVY, Issued, Stage};
+use crate::util::name::Name;
 use crate::{Buffer, Result, Timepoint};
+
+/// What the library's own host calls are called.
+pub(super) const TRANSFER: &str = "transfer";
 
 /// The claims under which a host call moves buffers' bytes.
 pub(super) struct HostAccess(pub(super) SmallVec<[(Buffer, Access); 1]>);
@@ -20,6 +24,10 @@ impl HostAccess {
 }
 
 impl Action for HostAccess {
+    fn title(&self) -> (&'static str, Name) {
+        (TRANSFER, Name::default())
+    }
+
     fn devices(&self) -> Vec<Arc<DeviceState>> {
         let mut devices: Vec<_> = self.0.iter().map(|(buffer, _)| buffer.device()).collect();
         devices.dedup();
@@ -53,6 +61,10 @@ pub(super) struct Alloca {
 }
 
 impl Action for Alloca {
+    fn title(&self) -> (&'static str, Name) {
+        ("alloca", Name::default())
+    }
+
     /// A miss calls the driver, and without pools it may wait for a free that waits for the device.
     fn weight(&self) -> usize {
         if self.allocation.device.pool(self.allocation.kind).keeps_blocks { 32 } else { HEAVY }
@@ -83,6 +95,10 @@ impl Dealloca {
 }
 
 impl Action for Dealloca {
+    fn title(&self) -> (&'static str, Name) {
+        ("dealloca", Name::default())
+    }
+
     fn admit(&mut self, admission: &mut Admission<'_>) -> Result<()> {
         self.allocation.begin_dealloca(admission).map_err(|error| error.with_operation("dealloca"))
     }

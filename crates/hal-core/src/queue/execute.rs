@@ -1,15 +1,17 @@
 //! One submission of a command buffer: its table, and its way through the [`Step`]s.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use smallvec::SmallVec;
 
 use crate::backend::Work;
-use crate::ir::Word;
+use crate::ir::{CommandList, Word};
 use crate::memory::Scratch;
 use crate::record::{Assignment, OnDevice, REPORT, Segment, Source, Step, Values};
 use crate::schedule::{Action, Admission, Enqueuer, HEAVY, Issued, Need, Stage};
 use crate::trace::Zones;
+use crate::util::name::Name;
 use crate::{AsBuffer, Buffer, CommandBuffer, ErrorKind, MemoryKind, Result, Timepoint};
 
 pub(super) struct Execute {
@@ -28,6 +30,8 @@ pub(super) struct Execute {
     /// When it was issued, if it is traced.
     issued: Option<Instant>,
     next_step: usize,
+    /// The step that last put commands on the stream.
+    running: usize,
     /// For each loop that the host is in, outermost first.
     turns_left: Vec<u32>,
     /// The indirect dispatch that was last given its grid. The next report comes after it has run.
@@ -57,6 +61,7 @@ impl Execute {
             scratch: None,
             issued: None,
             next_step: 0,
+            running: 0,
             turns_left: Vec::new(),
             indirect: None,
         }
@@ -100,6 +105,7 @@ impl Execute {
     /// Takes steps until one has put something on the stream, and says what the next needs of that.
     fn advance(&mut self, stream: &mut Enqueuer<'_>) -> Result<Need> {
         while let Some(step) = self.commands.0.steps.get(self.next_step) {
+            self.running = self.next_step;
             self.next_step += 1;
             match step {
                 Step::Run(segment) => {
@@ -245,6 +251,30 @@ impl Segment {
 }
 
 impl Action for Execute {
+    fn title(&self) -> (&'static str, Name) {
+        let kind = if self.purpose == Purpose::Run {
+            "command buffer"
+        } else {
+            "preparing command buffer"
+        };
+        (kind, self.commands.0.counters.label.clone())
+    }
+
+    fn commands(&self) -> Option<Arc<CommandList>> {
+        let segment = match self
+            .commands
+            .0
+            .steps
+            .get(self.running)
+            .filter(|_| self.purpose == Purpose::Run)?
+        {
+            Step::Run(segment) | Step::OnDevice(OnDevice { segment, .. }) => segment,
+            Step::Indirect(_) => self.indirect.as_deref()?,
+            _ => return None,
+        };
+        Some(segment.list.clone())
+    }
+
     fn check(&mut self) -> Result<()> {
         self.serial = self.commands.0.check_bindings(&self.bindings)?;
         if self.commands.0.table.has_variables() || !self.assignments.is_empty() {
@@ -284,9 +314,11 @@ impl Action for Execute {
             self.begin()?;
         }
         let need = match self.purpose {
-            Purpose::Run => self.advance(stream)?,
-            Purpose::WarmUp => self.warm_up(stream).map(|()| Need::Order)?,
+            Purpose::Run => self.advance(stream),
+            Purpose::WarmUp => self.warm_up(stream).map(|()| Need::Order),
         };
+        let need =
+            need.map_err(|error| self.commands.0.device.pool(MemoryKind::Device).explain(error))?;
         if self.next_step < self.commands.0.steps.len() {
             return Ok(Issued::Part(need));
         }
@@ -305,7 +337,8 @@ impl Action for Execute {
         if let (Some(zones), Some(issued), Some(reports)) =
             (&recorded.zones, self.issued, &self.reports)
         {
-            zones.emit(&recorded.device, self.queue, issued, &reports.map()?);
+            let label = recorded.device.scheduler(self.queue).label.get();
+            zones.emit(&recorded.device, self.queue, &label, issued, &reports.map()?);
         }
         Ok(())
     }

@@ -15,6 +15,8 @@ use crate::{AsBuffer, Buffer, Holds, HostBuffer, MemoryKind, Operand, Pod, Resul
 /// A download of up to this many bytes stays on the stream, and is copied out by whoever awaits it.
 const SMALL_DOWNLOAD: usize = 4 << 20;
 
+const HOST_CALL: &str = "host call";
+
 impl Queue {
     /// Calls `function` on the host, on a thread of this queue's own. An error or a panic fails
     /// the submission.
@@ -32,7 +34,7 @@ impl Queue {
     /// ```
     #[doc(alias = "cuLaunchHostFunc")]
     pub fn call(&self, function: impl FnOnce() -> Result<()> + Send + 'static) -> Submission {
-        self.barrier().on_host(HostCall::Whole(Box::new(function)))
+        self.barrier().called(HOST_CALL).on_host(HostCall::Whole(Box::new(function)))
     }
 
     /// Like [`call`](Self::call), for a function that reads or writes `buffers`. It sees them as
@@ -64,6 +66,7 @@ impl Queue {
         self.on_host_with(declared.collect(), |buffers| {
             function(std::array::from_fn(|at| HostBuffer::new(&buffers[at].0, buffers[at].1)))
         })
+        .called(HOST_CALL)
     }
 
     /// Like [`call`](Self::call), but the submission ends when the function, or anyone it passes
@@ -79,7 +82,7 @@ impl Queue {
     /// # Ok(()) }
     /// ```
     pub fn call_deferred(&self, function: impl FnOnce(Completion) + Send + 'static) -> Submission {
-        self.barrier().on_host(HostCall::Deferred(Box::new(function)))
+        self.barrier().called(HOST_CALL).on_host(HostCall::Deferred(Box::new(function)))
     }
 
     /// Overwrites all of `target` with `bytes`, which are kept until then rather than copied now.
@@ -169,7 +172,9 @@ impl Queue {
         }
         let pinned =
             checked.and_then(|()| self.device.allocate_uninit_in(MemoryKind::Pinned, source.len()));
-        let copy = self.one_command(|rec| rec.copy(source, pinned.as_ref().map_err(Clone::clone)?));
+        let copy = self.one_command("download", |rec| {
+            rec.copy(source, pinned.as_ref().map_err(Clone::clone)?)
+        });
         copy.reading(move || Ok(bytemuck::pod_collect_to_vec(&pinned?.map::<u8>()?)))
     }
 

@@ -55,6 +55,13 @@ impl Queue {
         Self { device, index }
     }
 
+    /// Names the queue in errors, traces and snapshots, for all its handles.
+    #[must_use]
+    pub fn with_label(self, label: &str) -> Self {
+        self.device.scheduler(self.index).label.set(label);
+        self
+    }
+
     /// The device that it belongs to.
     pub fn device(&self) -> &Device {
         &self.device
@@ -119,24 +126,24 @@ impl Queue {
     /// Runs one [`Recorder::fill`].
     #[doc(alias = "cuMemsetD32Async")]
     pub fn fill<T: Pod>(&self, target: &(impl AsBuffer + Holds<T>), value: T) -> Submission {
-        self.one_command(|rec| rec.fill(target, value))
+        self.one_command("fill", |rec| rec.fill(target, value))
     }
 
     /// Runs one [`Recorder::update`]. `data` is copied now.
     pub fn update<T: Pod>(&self, target: &(impl AsBuffer + Holds<T>), data: &[T]) -> Submission {
-        self.one_command(|rec| rec.update(target, data))
+        self.one_command("update", |rec| rec.update(target, data))
     }
 
     /// Runs one [`Recorder::copy`].
     #[doc(alias = "cuMemcpyAsync")]
     pub fn copy(&self, source: &impl AsBuffer, target: &impl AsBuffer) -> Submission {
-        self.one_command(|rec| rec.copy(source, target))
+        self.one_command("copy", |rec| rec.copy(source, target))
     }
 
     /// Runs one [`Recorder::launch`].
     #[doc(alias = "cuLaunchKernel")]
     pub fn launch<S>(&self, kernel: &TypedKernel<S>, arguments: impl Arguments<S>) -> Submission {
-        self.one_command(|rec| rec.launch(kernel, arguments))
+        self.one_command("launch", |rec| rec.launch(kernel, arguments))
     }
 
     /// Runs one [`Recorder::dispatch`].
@@ -165,7 +172,7 @@ impl Queue {
         args: &[Arg<'_>],
     ) -> Submission {
         // SAFETY: the caller's contract is the same.
-        self.one_command(|rec| unsafe { rec.dispatch(kernel, grid, args) })
+        self.one_command("dispatch", |rec| unsafe { rec.dispatch(kernel, grid, args) })
     }
 
     /// Allocates `len` bytes of device memory in queue order, reusing what an earlier
@@ -246,15 +253,25 @@ impl Queue {
         Submission::new(self, action, done.clone(), done)
     }
 
-    fn one_command(&self, command: impl FnOnce(&mut Recorder) -> Result<()>) -> Submission {
+    fn one_command(
+        &self,
+        kind: &'static str,
+        command: impl FnOnce(&mut Recorder) -> Result<()>,
+    ) -> Submission {
         let mut rec = self.device.record();
         let commands = command(&mut rec).and_then(|()| rec.finish());
-        self.start(commands.map(|commands| Execute::new(commands, self.index)))
+        self.start(commands.map(|commands| Execute::new(commands, self.index))).called(kind)
     }
 }
 
 impl fmt::Debug for Queue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Queue {} of {:?}", self.index, self.device)
+        write!(
+            f,
+            "Queue {}{} of {:?}",
+            self.index,
+            self.device.scheduler(self.index).label.get(),
+            self.device
+        )
     }
 }

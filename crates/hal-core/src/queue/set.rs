@@ -2,9 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
+use super::staging::Burst;
 use crate::backend::Stream;
 use crate::memory::QueueScratch;
-use crate::schedule::{DeviceState, Scheduler};
+use crate::schedule::{DeviceState, Role, Scheduler};
 use crate::util::sync::Mutex;
 use crate::util::workers::Workers;
 use crate::{Result, error};
@@ -18,6 +19,7 @@ pub(crate) struct QueueSet {
     slots: Box<[OnceLock<Slot>]>,
     count: Mutex<usize>,
     state: Arc<DeviceState>,
+    pub(super) burst: Mutex<Burst>,
     workers: Arc<Workers>,
 }
 
@@ -29,24 +31,29 @@ struct Slot {
 
 impl QueueSet {
     /// A set with room for `initial` queues and for those that can be added.
-    pub(crate) fn new(initial: usize, workers: &Arc<Workers>) -> Self {
+    pub(crate) fn new(uri: &str, initial: usize, workers: &Arc<Workers>) -> Self {
         Self {
             slots: (0..initial + MAX_ADDED).map(|_| OnceLock::new()).collect(),
             count: Mutex::new(0),
-            state: Arc::new(DeviceState::new()),
+            state: DeviceState::new(uri),
+            burst: Mutex::default(),
             workers: workers.clone(),
         }
     }
 
     /// Adds a queue over the `stream` that is made if there is room, and returns its index.
-    pub(crate) fn add(&self, stream: impl FnOnce() -> Result<Box<dyn Stream>>) -> Result<usize> {
+    pub(crate) fn add(
+        &self,
+        role: Role,
+        stream: impl FnOnce() -> Result<Box<dyn Stream>>,
+    ) -> Result<usize> {
         let mut count = self.count.lock();
         let slot = self.slots.get(*count).ok_or_else(|| {
             error!(ResourceExhausted, "a device has at most {MAX_ADDED} added queues: reuse them")
         })?;
         let stream = stream()?;
         let partition = stream.compute_units();
-        let scheduler = Scheduler::new(stream, &self.state, &self.workers);
+        let scheduler = Scheduler::new(stream, *count, role, &self.state, &self.workers);
         slot.get_or_init(|| Slot { scheduler, partition, scratch: QueueScratch::default() });
         *count += 1;
         Ok(*count - 1)

@@ -10,12 +10,58 @@ use std::ops::Range;
 use std::{io, iter, thread};
 
 use crate::util::sync::Mutex;
-use crate::{Buffer, MemoryKind, Result, Timepoint};
+use crate::{Buffer, Device, MemoryKind, Queue, Result, Submission, Timepoint};
 
 /// Smaller chunks cost more in submissions, and larger ones fall out of the processor's cache.
 const CHUNK: usize = 3 << 20;
 /// As many as fill a PCIe 5 bus from the system's file cache.
 const MAX_THREADS: usize = 12;
+/// A GPU's copy engine serves one stream for as long as that has work. So after this many bytes,
+/// about a millisecond's worth, the transfer queue is let run dry, and other queues' copies get a turn.
+const BURST: usize = 48 << 20;
+/// A copy this short never waits for that.
+const SHORT: usize = 64 << 10;
+
+/// What the transfer queue has been sent since it last ran dry.
+#[derive(Default)]
+pub(crate) struct Burst {
+    bytes: usize,
+    last: Option<Timepoint>,
+}
+
+/// Sends `copy`, of `len` bytes, to the transfer queue of `device`.
+fn send(device: &Device, len: usize, copy: impl FnOnce(&Queue) -> Submission) -> Result<Timepoint> {
+    let send = || copy(&device.transfer_queue()).unordered().send();
+    if len <= SHORT {
+        return send();
+    }
+    let mut burst = device.queues().burst.lock();
+    if burst.bytes + len > BURST {
+        std::mem::take(&mut *burst).last.iter().try_for_each(Timepoint::wait_for_end)?;
+    }
+    burst.bytes += len;
+    Ok(burst.last.insert(send()?).clone())
+}
+
+/// Copies on the transfer queue, which must all end before their memory is released.
+#[derive(Default)]
+pub(crate) struct Copies(Vec<Timepoint>);
+
+impl Copies {
+    /// The two are equally long.
+    pub(crate) fn start(&mut self, source: &Buffer, target: &Buffer) -> Result<()> {
+        for start in (0..source.len()).step_by(BURST / 3) {
+            let part = start..source.len().min(start + BURST / 3);
+            let (source, target) = (source.slice(part.clone())?, target.slice(part)?);
+            self.0.push(send(source.device(), source.len(), |queue| queue.copy(&source, &target))?);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn finish(self) -> Result<()> {
+        self.0.iter().map(Timepoint::wait).fold(Ok(()), Result::and)
+    }
+}
 
 /// Overwrites `targets`, which are of one device, with what `read` gives for a target's index and
 /// an offset within it. They are cut into chunks as if they lay end to end.
@@ -128,13 +174,14 @@ impl Stage {
                 .insert(device.allocate_uninit_in(MemoryKind::Pinned, run.len().min(CHUNK))?),
         };
         let mut bytes = pinned.map::<u8>()?;
-        let mut rec = device.record();
+        let (mut rec, len) = (device.record(), chunk.len());
         for Portion { index, in_buffer, in_chunk } in run.portions(chunk) {
             read(index, in_buffer.start, &mut bytes[in_chunk.clone()])?;
             rec.copy(&pinned.slice(in_chunk)?, &run.buffers[index].slice(in_buffer)?)?;
         }
         drop(bytes);
-        self.copy = Some(device.transfer_queue().submit(&rec.finish()?).unordered().send()?);
+        let copies = rec.finish()?;
+        self.copy = Some(send(device, len, |queue| queue.submit(&copies))?);
         Ok(())
     }
 
@@ -174,8 +221,8 @@ fn download<Part>(
         let pinned = device.allocate_uninit_in(MemoryKind::Pinned, source.len().min(CHUNK))?;
         for (chunk, part) in next {
             let pinned = pinned.slice(..chunk.len())?;
-            let copy = device.transfer_queue().copy(&source.slice(chunk)?, &pinned);
-            copy.unordered().send()?.wait()?;
+            let source = source.slice(chunk)?;
+            send(device, source.len(), |queue| queue.copy(&source, &pinned))?.wait()?;
             write(part, &pinned.map()?)?;
         }
         Ok(())

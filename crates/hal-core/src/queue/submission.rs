@@ -4,13 +4,15 @@ use std::any::Any;
 use std::fmt;
 use std::time::Duration;
 
+use super::actions::TRANSFER;
 use super::execute::Execute;
 use super::timed::{self, Stopwatch};
 use super::{Queue, Readback};
 use crate::ir::Word;
 use crate::record::Assignment;
-use crate::schedule::{Action, HostCall, Job, Need, Place};
+use crate::schedule::{Action, HostCall, Job, Need, Place, Title, is_host_thread};
 use crate::trace::{self, Activity};
+use crate::util::name::Name;
 use crate::{AsBuffer, Pod, Result, Semaphore, Timepoint, Variable, error};
 
 /// A queue operation that has not been [sent](Self::send) yet.
@@ -30,6 +32,7 @@ pub struct Submission<T = Timepoint> {
     queue: Queue,
     job: Result<Box<Job>>,
     place: Place,
+    title: Title,
     stopwatch: Option<Box<Stopwatch>>,
     output: T,
 }
@@ -41,9 +44,17 @@ impl<T> Submission<T> {
         done: Timepoint,
         output: T,
     ) -> Self {
+        let (kind, commands) = action.as_ref().map(Action::title).unwrap_or_default();
+        let title = Title { label: Name::default(), kind, commands };
         let job = action.map(|action| Job::new(action, done, queue.device.keep_open()));
         let place = Place { is_ordered: true, follows_parked: queue.device.follows_parked() };
-        Self { queue: queue.clone(), job, place, stopwatch: None, output }
+        Self { queue: queue.clone(), job, place, title, stopwatch: None, output }
+    }
+
+    /// Says what it is, for errors.
+    pub(super) fn called(mut self, kind: &'static str) -> Self {
+        self.title.kind = kind;
+        self
     }
 
     pub(super) fn on_host(self, call: HostCall) -> Self {
@@ -136,24 +147,46 @@ impl<T> Submission<T> {
         self
     }
 
+    /// Names it in errors, traces and snapshots.
+    pub fn with_label(mut self, label: &str) -> Self {
+        self.title.label = Name::new(label);
+        self
+    }
+
+    /// Keeps it on the host until all that it follows has ended, so that it can be
+    /// [cancelled](Timepoint::cancel) until then. The device then idles for some microseconds before it.
+    pub fn cancellable(self) -> Self {
+        self.edit(Job::wait_on_host)
+    }
+
     /// Sends the operation, without waiting for the device, and returns the moment it ends.
     ///
     /// # Errors
     ///
     /// An error here means that it was refused, and nothing was changed or signalled. Anything that
-    /// goes wrong later fails the timepoint and the semaphores instead.
+    /// goes wrong later fails the timepoint and the semaphores instead. A queue refuses more than
+    /// 262,144 unfinished submissions.
     pub fn send(self) -> Result<T> {
         let _span = trace::span(Activity::Submit);
-        let Self { queue, job, place, stopwatch, output } = self;
+        let Self { queue, job, place, title, stopwatch, output } = self;
+        // A host call may wait for this transfer, which must then not need that call's thread.
+        let is_nested = !place.is_ordered && title.kind == TRANSFER && is_host_thread();
+        let scheduler = queue.device.scheduler(if is_nested {
+            queue.device.queue_count()
+        } else {
+            queue.index
+        });
         let send = || {
             let mut job = job?;
             if let Some(stopwatch) = stopwatch {
                 job = stopwatch.around(job);
             }
             job.action.check()?;
-            queue.device.scheduler(queue.index).submit(job, place)
+            scheduler.submit(job, place, title.clone())
         };
-        send().map(|()| output).map_err(|error| error.with_operation("send"))
+        send()
+            .map(|()| output)
+            .map_err(|error| title.blame(scheduler, error).with_operation("send"))
     }
 }
 
@@ -189,13 +222,15 @@ impl Submission {
         self,
         read: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Submission<Readback<T>> {
-        let Self { queue, job, place, stopwatch, output } = self;
-        Submission { queue, job, place, stopwatch, output: Readback::new(output, read) }
+        let Self { queue, job, place, title, stopwatch, output } = self;
+        Submission { queue, job, place, title, stopwatch, output: Readback::new(output, read) }
     }
 }
 
 impl<T> fmt::Debug for Submission<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Submission").field("queue", &self.queue).finish_non_exhaustive()
+        f.debug_struct(&format!("Submission{}", self.title.label))
+            .field("queue", &self.queue)
+            .finish_non_exhaustive()
     }
 }

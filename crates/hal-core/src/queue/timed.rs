@@ -1,10 +1,13 @@
 //! Measuring one submission by the device's clock.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Queue;
 use super::execute::Execute;
+use crate::ir::CommandList;
 use crate::schedule::{Action, Admission, Enqueuer, Issued, Job, Need, Stage};
+use crate::util::name::Name;
 use crate::{Buffer, MemoryKind, Result, Timepoint};
 
 const STAMP: usize = size_of::<u64>();
@@ -52,6 +55,14 @@ impl Timed {
 }
 
 impl Action for Timed {
+    fn title(&self) -> (&'static str, Name) {
+        self.job.action.title()
+    }
+
+    fn commands(&self) -> Option<Arc<CommandList>> {
+        self.job.action.commands().filter(|_| self.issued > 0)
+    }
+
     fn check(&mut self) -> Result<()> {
         self.actions().into_iter().try_for_each(|action| action.check())
     }

@@ -5,13 +5,13 @@ use std::sync::{Arc, OnceLock};
 
 use super::footprint::Footprint;
 use super::steps::{self, REPORT, Steps};
-use super::table::Table;
+use super::table::{Source, Table};
 use super::{Assignment, Recorder, Values};
 use crate::backend::Counters;
 use crate::ir::graphviz::Graphviz;
 use crate::ir::{self, CommandList, Order, VariableGrids};
 use crate::memory::KeptScratch;
-use crate::trace::Zones;
+use crate::trace::{Names, Zones};
 use crate::util::deferred::DeferredDrop;
 use crate::{Buffer, CommandStats, Device, MemoryKind, Result};
 
@@ -72,7 +72,7 @@ impl CommandBuffer {
     pub(super) fn new(recorder: Recorder) -> Result<Self> {
         recorder.check_complete()?;
         let order = recorder.order();
-        let Recorder { device, list, table, updates, .. } = recorder;
+        let Recorder { device, list, table, updates, label, .. } = recorder;
         let mut list = list.finish();
         let unlowered = list.has_collectives().then(|| Box::new(list.clone()));
         let mut channels = Vec::new();
@@ -80,7 +80,12 @@ impl CommandBuffer {
         ir::dependencies::link(&mut list, order);
         let list = Arc::new(list);
 
-        let (zones, timed) = Zones::instrument(&list, REPORT.len).unzip();
+        let of_entry = &|entry: usize| match &table.entries[entry].source {
+            Source::Allocation(allocation) => allocation.label.get().to_owned(),
+            _ => None,
+        };
+        let (zones, timed) =
+            Zones::instrument(&list, REPORT.len, Names { whole: &label, of_entry }).unzip();
         let steps = steps::cut(&device, &timed.map_or_else(|| list.clone(), Arc::new))?;
         let reports_len = match &zones {
             Some(zones) => zones.reports_len(),
@@ -96,7 +101,7 @@ impl CommandBuffer {
             scratch: KeptScratch::new(table.scratch_len()),
             reports_len,
             zones,
-            counters: Counters::default(),
+            counters: Counters::new(label),
             command_count: list.command_count(),
             has_natives: list.has_natives(),
             list,
@@ -192,6 +197,8 @@ impl Recorded {
 
 impl fmt::Debug for CommandBuffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CommandBuffer").field("commands", &self.0.list.len()).finish()
+        f.debug_struct(&format!("CommandBuffer{}", self.0.counters.label))
+            .field("commands", &self.0.list.len())
+            .finish()
     }
 }

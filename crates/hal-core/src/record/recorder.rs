@@ -6,6 +6,7 @@ use super::table::Table;
 use super::{CommandBuffer, Operand, Slot};
 use crate::ir::{Access, Builder, Order, Region};
 use crate::trace::{self, Activity};
+use crate::util::name::Name;
 use crate::{ArraySlot, Device, ElementInfo, Error, Holds, Pod, Result, ensure};
 
 /// Records commands into a [`CommandBuffer`], from [`Device::record`] or
@@ -35,6 +36,7 @@ pub struct Recorder {
     pub(super) enclosing: Vec<Builder>,
     pub(super) table: Table,
     order: Order,
+    pub(super) label: Name,
     /// The data of every update, which [`finish`](Self::finish) moves to pinned memory.
     pub(super) updates: Vec<u8>,
     /// Whether it has what cannot be ordered by hand: children, whose scratch memory their parent
@@ -51,6 +53,7 @@ impl Recorder {
             enclosing: Vec::new(),
             table: Table::new(),
             order: Order::default(),
+            label: Name::default(),
             updates: Vec::new(),
             needs_inference: false,
             _span: trace::span(Activity::Record),
@@ -65,6 +68,13 @@ impl Recorder {
     #[must_use]
     pub fn with_order(mut self, order: Order) -> Self {
         self.order = order;
+        self
+    }
+
+    /// Names the command buffer in errors, traces and snapshots.
+    #[must_use]
+    pub fn with_label(mut self, label: &str) -> Self {
+        self.label = Name::new(label);
         self
     }
 
@@ -268,7 +278,9 @@ impl Recorder {
                 Builder::CAPACITY
             ))
         };
-        result.map_err(|error: Error| error.with_operation(operation))
+        result.map_err(|error: Error| {
+            self.label.blame("command buffer", error).with_operation(operation)
+        })
     }
 }
 
@@ -283,6 +295,8 @@ fn check_equal_lengths(source: usize, target: usize) -> Result<()> {
 
 impl fmt::Debug for Recorder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Recorder").field("commands", &self.list.len()).finish()
+        f.debug_struct(&format!("Recorder{}", self.label))
+            .field("commands", &self.list.len())
+            .finish()
     }
 }

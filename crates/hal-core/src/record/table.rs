@@ -250,7 +250,8 @@ impl Table {
             ensure!(
                 bound >= len,
                 OutOfRange,
-                "slot {slot} needs {len} bytes, but its buffer has {bound}"
+                "slot {slot} needs {len} bytes, but its buffer{} has {bound}",
+                buffer.allocation.label.get()
             );
             ensure!(
                 buffer.allocation.is_aligned(buffer.range.start, alignment),

@@ -1,15 +1,32 @@
-//! What all of a device's queues share: the lock on its claims, and whether it has been lost.
+//! What all of a device's queues share: the lock on its claims, and what has gone wrong.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, PoisonError, Weak};
+use std::time::{Duration, Instant};
 
-use super::Timepoint;
+use super::about::About;
 use super::parked::DueJobs;
 use super::wakeups::Wakeups;
+use super::{Scheduler, Timepoint};
+use crate::util::log::log;
 use crate::util::panics::catch_panic;
 use crate::util::sync::{Mutex, MutexGuard};
-use crate::{Error, ErrorKind, Result, error};
+use crate::{Error, ErrorKind, Failure, Result, error};
+
+const KEPT_FAILURES: usize = 16;
+
+/// Every open device of the process.
+static OPEN: std::sync::Mutex<Vec<Weak<DeviceState>>> = std::sync::Mutex::new(Vec::new());
 
 pub(crate) struct DeviceState {
+    /// It tells this open from all others in the process.
+    pub(crate) id: u64,
+    uri: String,
+    queues: Mutex<Vec<Weak<Scheduler>>>,
+    pub(crate) is_shut_down: AtomicBool,
+    /// Each with when it was first seen.
+    failures: Mutex<VecDeque<(Error, Failure, Instant)>>,
     /// Never reached; it fails when the device is lost.
     pub(super) lost: Timepoint,
     has_panicked: AtomicBool,
@@ -19,14 +36,81 @@ pub(crate) struct DeviceState {
 }
 
 impl DeviceState {
-    pub(crate) fn new() -> Self {
-        Self {
+    pub(crate) fn new(uri: &str) -> Arc<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let state = Arc::new(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            uri: uri.into(),
+            queues: Mutex::default(),
+            is_shut_down: AtomicBool::new(false),
+            failures: Mutex::default(),
             lost: Timepoint::new(),
             has_panicked: AtomicBool::new(false),
             claims: Mutex::new(()),
             due: DueJobs::default(),
             failed_writes: AtomicU64::new(0),
+        });
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        open.retain(|it| it.strong_count() > 0);
+        open.push(Arc::downgrade(&state));
+        state
+    }
+
+    /// Every open of the device at `uri`.
+    pub(super) fn all_with(uri: &str) -> Vec<Arc<Self>> {
+        let open = OPEN.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        open.iter().filter_map(Weak::upgrade).filter(|it| it.uri == uri).collect()
+    }
+
+    pub(super) fn add_queue(&self, queue: &Arc<Scheduler>) {
+        self.queues.lock().push(Arc::downgrade(queue));
+    }
+
+    pub(crate) fn queues(&self) -> Vec<Arc<Scheduler>> {
+        self.queues.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Keeps the `error` of a submission for snapshots, and logs it unless it has only spread.
+    pub(super) fn note_failure(&self, submission: &About, error: &Error) {
+        let mut failures = self.failures.lock();
+        if let Some((_, known, _)) = failures.iter_mut().find(|(known, ..)| known == error) {
+            known.count += 1;
+            drop(failures);
+            return log!(
+                debug,
+                "a submission failed again",
+                submission = submission,
+                error = error
+            );
         }
+        if failures.len() == KEPT_FAILURES {
+            failures.pop_front();
+        }
+        let failure = Failure {
+            submission: submission.to_string(),
+            age: Duration::ZERO,
+            count: 1,
+            error: error.to_string(),
+        };
+        failures.push_back((error.clone(), failure, Instant::now()));
+        drop(failures);
+        match error.kind() {
+            ErrorKind::DeviceLost => {
+                log!(error, "a device was lost", device = self.uri, error = error)
+            }
+            ErrorKind::Cancelled => {
+                log!(info, "a submission was cancelled", submission = submission, error = error)
+            }
+            _ => log!(warn, "a submission failed", submission = submission, error = error),
+        }
+    }
+
+    pub(crate) fn failures(&self) -> Vec<Failure> {
+        let aged = |(_, failure, when): &(_, Failure, Instant)| Failure {
+            age: when.elapsed(),
+            ..failure.clone()
+        };
+        self.failures.lock().iter().map(aged).collect()
     }
 
     /// Held while any claim on the device's memory is checked or made. Without it, two senders could

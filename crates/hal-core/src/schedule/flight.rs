@@ -38,7 +38,7 @@ pub(super) struct Launched {
 }
 
 pub(super) struct InFlight {
-    job: Box<Job>,
+    pub(super) job: Box<Job>,
     pub(super) promise: Arc<Promise>,
     /// If not, the promise has the event of the work before it.
     has_own_event: bool,
@@ -90,12 +90,18 @@ impl Scheduler {
     /// threads may take that long.
     pub(super) fn retire_all(self: &Arc<Self>) {
         let issued = self.flight.lock().issued;
+        let mut retired = 0;
         loop {
-            let mut wakeups = Wakeups::default();
-            self.retire_through(issued, &mut wakeups);
-            if !wakeups.is_spent() {
+            // Asked while it is still listed, so that a snapshot or the account of a fault finds it.
+            let oldest = self.flight.lock().jobs.front().map(|entry| entry.promise.clone());
+            let is_next = |it: &Arc<Promise>| (retired + 1..=issued).contains(&it.serial);
+            let Some(serial) =
+                oldest.filter(|it| is_next(it) && it.query().is_ready()).map(|it| it.serial)
+            else {
                 return;
-            }
+            };
+            self.retire_through(serial, &mut Wakeups::default());
+            retired = serial;
         }
     }
 
@@ -119,7 +125,7 @@ impl Scheduler {
             };
             let InFlight { job, promise, weight, .. } = entry;
             drop(promise);
-            let mut released = job.release(outcome, &self.device);
+            let mut released = job.release(outcome, self);
             if released.is_slow() && wakeups.is_patient {
                 wakeups.wake_all(); // A destructor may wait for what the earlier jobs have woken.
                 released.drop_postponed(Some(self));

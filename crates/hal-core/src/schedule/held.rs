@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use super::about::Whereabouts;
 use super::issue::{Attempt, Issuer};
 use super::timeline::WatchId;
 use super::wakeups::{BUDGET, Dependent, Wakeups, Watcher};
@@ -32,12 +33,15 @@ impl Held {
         job: Box<Job>,
         span: Option<trace::Span>,
     ) -> Arc<Self> {
-        Arc::new(Self {
-            scheduler: scheduler.clone(),
-            id: WatchId::new(),
-            job: Mutex::new(Some(job)),
-            span: Mutex::new(span),
-        })
+        let number = job.about().number;
+        let (job, span) = (Mutex::new(Some(job)), Mutex::new(span));
+        let held = Arc::new(Self { scheduler: scheduler.clone(), id: WatchId::new(), job, span });
+        scheduler.note_place(number, Whereabouts::Held(Arc::downgrade(&held)));
+        held
+    }
+
+    pub(super) fn blocker(&self) -> Option<Timepoint> {
+        self.job.lock().as_ref()?.blocker()
     }
 
     /// Starts watching, on the thread that sent the job. No budget limits that thread's own job.

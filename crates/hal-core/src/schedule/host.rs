@@ -1,5 +1,6 @@
 //! Jobs that run on the host, on a thread of their queue's own.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::{fmt, thread};
@@ -81,15 +82,29 @@ impl HostThread {
     }
 }
 
+thread_local!(static IS_HOST_THREAD: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread is some queue's host thread.
+pub(crate) fn is_host_thread() -> bool {
+    IS_HOST_THREAD.get()
+}
+
 fn spawn() -> Result<Sender<Completion>> {
     let (sender, calls) = mpsc::channel();
-    thread::Builder::new().name("hal-host".into()).spawn(|| calls.into_iter().for_each(call))?;
+    thread::Builder::new().name("hal-host".into()).spawn(|| {
+        IS_HOST_THREAD.set(true);
+        calls.into_iter().for_each(call);
+    })?;
     Ok(sender)
 }
 
 /// Unwinding drops the completion, which reports the panic.
 fn call(mut completion: Completion) {
     let job = completion.job.as_mut().expect("nothing has finished it");
+    if let Err(cancelled) = job.about().start() {
+        job.failure = Some(cancelled);
+        return completion.finish(Ok(()));
+    }
     let done = job.done.clone();
     match job.host.take().expect("only host calls come here").into_inner() {
         HostCall::Whole(function) => deadlock::while_blocking(Blocker::Call, done, || {

@@ -8,7 +8,8 @@ use super::host::HostThread;
 use super::needs::Readiness;
 use super::timeline::Watch;
 use super::wakeups::Wakeups;
-use super::{Enqueuer, Issued, Job, Need, Scheduler};
+use super::{Enqueuer, Issued, Job, Need, Role, Scheduler};
+use crate::util::log::log;
 
 use crate::backend::{Event, Stream};
 
@@ -47,7 +48,7 @@ impl Scheduler {
     ) -> Attempt {
         let Issuer { stream, host } = issuer.as_mut().expect("a job keeps its queue open");
         loop {
-            if let Err(error) = self.device.check() {
+            if let Err(error) = self.device.check().and_then(|()| job.about().check()) {
                 job.fail(error, watch);
             }
             let is_for_stream = job.host.is_none() && job.failure.is_none();
@@ -73,11 +74,22 @@ impl Scheduler {
             if std::mem::take(&mut job.needs.has_added_wait) {
                 self.added_waits.fetch_add(1, Ordering::Relaxed);
                 job.action.count_added_wait();
+                if self.role == Role::Urgent {
+                    log!(
+                        warn,
+                        "a high-priority queue waits for another queue's use of its memory",
+                        submission = job.about()
+                    );
+                }
             }
             if job.host.is_some() {
                 return host.run(self, job).map_or_else(Attempt::Over, |()| Attempt::OnHost);
             }
 
+            if let Err(error) = job.about().start() {
+                job.fail(error, watch);
+                continue;
+            }
             let (weight, after) = (job.action.weight(), job.needs.take_events());
             let mut stream = Enqueuer { stream: &mut **stream, after: &after, event: None };
             let issued = self.device.guard(|| job.action.issue(&mut stream, &job.done)).flatten();
@@ -96,6 +108,7 @@ impl Scheduler {
                 Ok(Issued::Nothing(until)) => job.needs.push(until, Need::Settled),
                 Err(error) => {
                     self.device.note(&error, wakeups);
+                    let error = job.about().title.blame(self, error);
                     job.fail(error, watch);
                 }
             }

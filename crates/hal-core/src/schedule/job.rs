@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::about::About;
 use super::deadlock::{self, Blocker};
 use super::needs::Needs;
 use super::semaphore::Signal;
@@ -14,7 +15,9 @@ use super::{
     Admission, DeviceState, HostCall, Need, QueueId, Scheduler, Semaphore, Stage, Timepoint,
 };
 use crate::backend::{Event, Stream, Work};
+use crate::ir::CommandList;
 use crate::util::deferred::{self, DeferredDrop, Postponed};
+use crate::util::name::Name;
 use crate::util::panics::catch_panic;
 use crate::{Error, Result, error};
 
@@ -33,6 +36,10 @@ pub(crate) struct Job<A: ?Sized = dyn Action> {
     pub(super) done: Timepoint,
     /// Set when the job is known to have failed, but must still wait for its turn to say so.
     pub(super) failure: Option<Error>,
+    /// For one step of a submission that has several, the end of that submission.
+    whole: Option<Timepoint>,
+    /// Whether it is among its queue's [listed](super::about::Listed) jobs.
+    pub(super) is_listed: bool,
     /// Keeps the device open.
     owner: Arc<dyn Any + Send + Sync>,
     pub(crate) action: A,
@@ -40,6 +47,14 @@ pub(crate) struct Job<A: ?Sized = dyn Action> {
 
 /// What a job does. Its methods are called in order; only `issue` may be skipped or repeated.
 pub(crate) trait Action: Any + Send {
+    /// What users call it, and the label of its command buffer.
+    fn title(&self) -> (&'static str, Name);
+
+    /// The commands that it last put on the stream.
+    fn commands(&self) -> Option<Arc<CommandList>> {
+        None
+    }
+
     /// Makes the checks that need no lock.
     fn check(&mut self) -> Result<()> {
         Ok(())
@@ -85,7 +100,24 @@ pub(crate) trait Action: Any + Send {
 /// The action that does nothing but wait.
 pub(crate) struct Barrier;
 
-impl Action for Barrier {}
+impl Action for Barrier {
+    fn title(&self) -> (&'static str, Name) {
+        ("barrier", Name::default())
+    }
+}
+
+/// One step of a submission, which is on the stream already.
+struct Step(Option<Arc<CommandList>>);
+
+impl Action for Step {
+    fn title(&self) -> (&'static str, Name) {
+        ("step", Name::default())
+    }
+
+    fn commands(&self) -> Option<Arc<CommandList>> {
+        self.0.clone()
+    }
+}
 
 /// How much of a job a turn has put on the stream.
 pub(crate) enum Issued {
@@ -150,6 +182,8 @@ impl Job {
             signals: SmallVec::new(),
             done,
             failure: None,
+            whole: None,
+            is_listed: false,
             owner,
             action,
         })
@@ -157,6 +191,11 @@ impl Job {
 
     pub(crate) fn run_on_host(&mut self, call: HostCall) {
         self.host = Some(DeferredDrop::new(call));
+    }
+
+    /// Keeps it on the host until all that it follows has ended.
+    pub(crate) fn wait_on_host(&mut self) {
+        self.needs.move_to_host();
     }
 
     pub(crate) fn signal(&mut self, semaphore: &Semaphore, value: u64) {
@@ -172,12 +211,16 @@ impl Job {
         let signals = std::mem::take(&mut self.signals);
         let (host, done, owner) = (self.host.take(), self.done.clone(), self.owner.clone());
         let action = action(self);
-        Box::new(Job { host, needs, queue: None, signals, done, failure: None, owner, action })
+        let mut job = Self::new(action, done, owner);
+        (job.host, job.needs, job.signals) = (host, needs, signals);
+        job
     }
 
     /// Makes a job of its own out of the part that has just been issued, and goes behind it.
     pub(super) fn split_off(&mut self, need: Need) -> Box<Self> {
-        let mut part = Self::new(Barrier, Timepoint::new(), self.owner.clone());
+        let mut part =
+            Self::new(Step(self.action.commands()), Timepoint::new(), self.owner.clone());
+        part.whole = Some(self.done.clone());
         std::mem::swap(&mut part.needs, &mut self.needs);
         for need in [Need::StrictOrder, Need::Success, need] {
             self.needs.push(part.done.clone(), need);
@@ -193,6 +236,15 @@ impl Job {
         }
     }
 
+    /// The end of the submission that it is, or is a step of.
+    pub(super) fn submission(&self) -> &Timepoint {
+        self.whole.as_ref().unwrap_or(&self.done)
+    }
+
+    pub(super) fn about(&self) -> &About {
+        self.submission().timeline.about.get().expect("a job is admitted before anything asks")
+    }
+
     /// The timepoints that it will settle.
     pub(super) fn outputs(&self) -> impl Iterator<Item = &Timepoint> {
         self.signals.iter().map(|signal| &signal.point).chain([&self.done])
@@ -202,18 +254,23 @@ impl Job {
     pub(super) fn release(
         mut self: Box<Self>,
         outcome: Result<()>,
-        device: &DeviceState,
+        scheduler: &Scheduler,
     ) -> Released {
+        let outcome = outcome.map_err(|error| self.about().title.blame(scheduler, error));
         let outcome = self.failure.take().map_or_else(|| self.needs.outcome(), Err).and(outcome);
         let signals = std::mem::take(&mut self.signals);
-        let done = self.done.clone();
-        if device.has_panicked() {
+        let (done, is_listed) = (self.done.clone(), self.is_listed);
+        let (outcome, postponed) = if scheduler.device.has_panicked() {
             std::mem::forget(self);
-            return Released { signals, done, outcome, postponed: Postponed::new() };
+            (outcome, Postponed::new())
+        } else {
+            let finish = || catch_panic(|| { self }.action.finish(outcome.clone()));
+            let (finished, postponed) = deferred::postpone(finish);
+            (finished.unwrap_or_else(|| outcome.and_then(|()| panicked())), postponed)
+        };
+        if let Some(about) = done.timeline.about.get() {
+            scheduler.note_end(about, is_listed, &outcome);
         }
-        let finish = || catch_panic(|| { self }.action.finish(outcome.clone()));
-        let (finished, postponed) = deferred::postpone(finish);
-        let outcome = finished.unwrap_or_else(|| outcome.and_then(|()| panicked()));
         Released { signals, done, outcome, postponed }
     }
 }

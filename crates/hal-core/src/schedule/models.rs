@@ -37,6 +37,20 @@ fn a_signal_that_races_with_a_submit_issues_the_job_once() {
 }
 
 #[test]
+fn a_cancel_that_races_with_a_signal_tells_whether_the_job_runs() {
+    model(|rig| {
+        let gate = Semaphore::new();
+        let done = rig.submit(0, "job", &[&gate.at(1)], None);
+        let signaller = thread::spawn(move || gate.signal(1).unwrap());
+        let is_cancelled = done.cancel();
+        signaller.join().unwrap();
+        rig.work();
+        assert_eq!(rig.log().contains(&"issue job".into()), !is_cancelled);
+        assert_eq!(done.query().map(|outcome| outcome.is_err()), Poll::Ready(is_cancelled));
+    });
+}
+
+#[test]
 fn a_wait_may_come_before_or_after_its_signal_on_another_queue() {
     model(|rig| {
         let semaphore = Semaphore::new();
@@ -281,9 +295,11 @@ fn model(test: fn(&Rig)) {
                 log: Mutex::default(),
                 claims: Default::default(),
             });
-            let state = Arc::new(DeviceState::new());
+            let state = DeviceState::new("model");
             let workers = Arc::<Workers>::default();
-            let queue = |()| Scheduler::new(Box::new(device.clone()), &state, &workers);
+            let queue = |()| {
+                Scheduler::new(Box::new(device.clone()), 0, super::Role::Ordinary, &state, &workers)
+            };
             let rig = Rig { queues: [(); 2].map(queue), workers, device };
             test(&rig);
             rig.work();
@@ -333,7 +349,7 @@ impl Rig {
         after.iter().for_each(|&point| job.needs.push(point.clone(), Need::Success));
         signal.inspect(|semaphore| job.signal(semaphore, 1));
         let place = Place { is_ordered: true, follows_parked: false };
-        self.queues[queue].submit(job, place).unwrap();
+        self.queues[queue].submit(job, place, super::Title::default()).unwrap();
         done
     }
 
@@ -431,6 +447,10 @@ struct Logged {
 }
 
 impl Action for Logged {
+    fn title(&self) -> (&'static str, crate::util::name::Name) {
+        (self.name, Default::default())
+    }
+
     fn claim(&mut self, stage: Stage, job: &mut Admission<'_>) {
         if self.name.starts_with("write") && stage == Stage::Placed {
             // The two senders take the buffers in opposite orders.

@@ -7,9 +7,12 @@ use std::time::{Duration, Instant};
 use super::timeline::Promise;
 use super::{Scheduler, wait};
 use crate::Result;
+use crate::ir::Progress;
 
 /// How often work that nobody is waiting for is looked at.
 const TICK: Duration = Duration::from_millis(1);
+/// After how many ticks with no work it sleeps until it is woken, which costs a sender a system call.
+const QUIET_TICKS: u32 = 50;
 
 /// How much a late wake-up costs the one who asks the monitor for it.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,6 +36,16 @@ pub(super) struct Monitor {
     /// It sleeps with no timeout.
     pub(super) is_asleep: bool,
     pub(super) is_closed: bool,
+    /// The serial of the oldest job and its stream's progress, and when they were first seen so.
+    seen: Option<((u64, Progress), Instant)>,
+}
+
+impl Monitor {
+    /// For how long the stream is known to have been at `progress` of the job with `serial`.
+    pub(super) fn still_for(&self, serial: u64, progress: Progress) -> Duration {
+        let seen = self.seen.filter(|(state, _)| *state == (serial, progress));
+        seen.map_or(Duration::ZERO, |(_, since)| since.elapsed())
+    }
 }
 
 impl Promise {
@@ -58,11 +71,16 @@ impl Scheduler {
     fn monitor(self: &Arc<Self>) {
         let mut issued_at_last_tick = 0;
         let mut last_request = Instant::now();
-        let mut is_tidy = true;
+        let mut quiet_ticks = QUIET_TICKS;
         loop {
             let mut flight = self.flight.lock();
             if std::mem::take(&mut flight.monitor.has_new_request) {
                 last_request = Instant::now();
+            }
+            let state =
+                flight.jobs.front().map(|it| (it.promise.serial, it.promise.event.progress()));
+            if state != flight.monitor.seen.map(|(state, _)| state) {
+                flight.monitor.seen = state.map(|state| (state, Instant::now()));
             }
             if flight.monitor.is_closed {
                 return;
@@ -79,19 +97,19 @@ impl Scheduler {
                     }
                 }
             } else if flight.retired < flight.issued || flight.issued != issued_at_last_tick {
-                (issued_at_last_tick, is_tidy) = (flight.issued, false);
+                (issued_at_last_tick, quiet_ticks) = (flight.issued, 0);
                 let retired = flight.retired;
                 if self.wake_monitor.wait_timeout(flight, TICK).retired != retired {
                     continue; // Other threads are retiring jobs, and we would only get in their way.
                 }
-            } else if is_tidy {
-                // Only after a whole quiet tick, so that a busy sender never pays to wake us.
+            } else if quiet_ticks == QUIET_TICKS {
                 flight.monitor.is_asleep = true;
                 drop(self.wake_monitor.wait(flight));
             } else {
                 drop(flight);
                 self.tidy();
-                is_tidy = true;
+                self.sleep_unless_asked(TICK);
+                quiet_ticks += 1;
             }
             self.retire_all();
         }

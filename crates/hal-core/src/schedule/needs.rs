@@ -85,7 +85,7 @@ impl Needs {
     pub(super) fn follow(&mut self, previous: Timepoint, is_issued: bool) {
         // It goes first: it is the likeliest to hold the job up, which then looks at no other.
         self.others.insert(0, (previous, Need::StrictOrder));
-        self.met = usize::from(is_issued);
+        self.met = usize::from(is_issued && !self.is_on_host);
     }
 
     /// Replaces many inputs by one that stands for them.

@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use super::about::Whereabouts;
 use super::held::Held;
 use super::timeline::WatchId;
 use super::wakeups::{Dependent, Wakeups, Watcher};
@@ -42,7 +43,6 @@ pub(super) struct DueJobs {
 #[derive(Default)]
 struct List {
     jobs: BTreeMap<WatchId, Arc<Parked>>,
-
     has_worker: bool,
 }
 
@@ -84,12 +84,15 @@ impl DueJobs {
 impl Parked {
     pub(super) fn park(scheduler: &Arc<Scheduler>, mut job: Box<Job>, wakeups: &mut Wakeups) {
         semaphore::note_gates(&mut job, wakeups);
-        wakeups.push(Watcher::Parked(Arc::new(Self {
-            scheduler: scheduler.clone(),
-            id: WatchId::new(),
-            job: Mutex::new(Some(job)),
-            span: Mutex::new(trace::span(Activity::Held)),
-        })));
+        let number = job.about().number;
+        let (job, span) = (Mutex::new(Some(job)), Mutex::new(trace::span(Activity::Held)));
+        let parked = Arc::new(Self { scheduler: scheduler.clone(), id: WatchId::new(), job, span });
+        scheduler.note_place(number, Whereabouts::Parked(Arc::downgrade(&parked)));
+        wakeups.push(Watcher::Parked(parked));
+    }
+
+    pub(super) fn blocker(&self) -> Option<Timepoint> {
+        self.job.lock().as_ref()?.blocker()
     }
 
     pub(super) fn mark_due(self: &Arc<Self>) {
@@ -108,7 +111,12 @@ impl Parked {
         let lost = &self.scheduler.device.lost;
         lost.status(watch);
         if !job.needs.are_expected(watch)
-            && let Err(error) = self.scheduler.device.check().and_then(|()| job.needs.check(watch))
+            && let Err(error) = self
+                .scheduler
+                .device
+                .check()
+                .and_then(|()| job.about().check())
+                .and_then(|()| job.needs.check(watch))
         {
             job.fail(error, watch);
         }

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering;
 use super::timeline::{Status, Timeline, WatchId};
 use super::wakeups::Wakeups;
 use super::{Job, Timepoint};
+use crate::util::name::Name;
 use crate::{Error, Result, ensure, error};
 
 /// How many semaphores a held job remembers that it is behind, so that holding takes constant time.
@@ -39,6 +40,13 @@ impl Semaphore {
     /// A semaphore at 0.
     pub fn new() -> Self {
         Self(join_signallers(&Arc::default()))
+    }
+
+    /// Names it in errors and snapshots, for all its handles.
+    #[must_use]
+    pub fn with_label(self, label: &str) -> Self {
+        self.0.set_label(Name::new(label));
+        self
     }
 
     /// The moment at which this semaphore reaches `value` or more.
@@ -100,7 +108,10 @@ impl Drop for Semaphore {
 
 impl fmt::Debug for Semaphore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Semaphore").field(&self.0.value()).field(&self.0.failure()).finish()
+        f.debug_tuple(&format!("Semaphore{}", self.0.label()))
+            .field(&self.0.value())
+            .field(&self.0.failure())
+            .finish()
     }
 }
 
@@ -183,7 +194,12 @@ fn leave_signallers(timeline: &Arc<Timeline>, wakeups: &mut Wakeups) {
     let was_last = timeline.signallers.fetch_sub(1, Ordering::AcqRel) == 1;
     // With no other reference there is no timepoint, and none can be made now.
     if was_last && Arc::strong_count(timeline) > 1 {
-        let error = error!(Cancelled, "a semaphore was dropped at value {}", timeline.value());
+        let error = error!(
+            Cancelled,
+            "a semaphore{} was dropped at value {}",
+            timeline.label(),
+            timeline.value()
+        );
         timeline.fail(error, wakeups);
     }
 }

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use super::about::About;
 use super::wakeups::{Dependent, Wakeups, Watcher};
 use super::{Scheduler, Timepoint};
 use crate::backend::Event;
+use crate::util::name::Name;
 use crate::util::sync::{AtomicU64, Mutex, OnceLock};
 use crate::{Error, Result};
 
@@ -19,6 +21,8 @@ pub(super) struct Timeline {
     expected: AtomicU64,
     /// For a semaphore's, how many handles and jobs could still raise it.
     pub(super) signallers: AtomicU64,
+    /// For a submission's, what that is.
+    pub(super) about: std::sync::OnceLock<About>,
     lists: Mutex<Lists>,
 }
 
@@ -38,6 +42,8 @@ struct Rest {
     blocked: BTreeSet<(u64, WatchId)>,
     /// For a held job's own timeline, values of semaphores that the job is behind.
     gates: Vec<Timepoint>,
+    /// For a semaphore's.
+    label: Name,
 }
 
 struct Promised {
@@ -203,6 +209,14 @@ impl Timeline {
     /// Forgets a signaller, and says whether it was still [blocked](Self::block).
     pub(super) fn forget_blocked(&self, value: u64, id: WatchId) -> bool {
         self.lists.lock().rest().blocked.remove(&(value, id))
+    }
+
+    pub(super) fn label(&self) -> Name {
+        self.lists.lock().rest.as_ref().map(|rest| rest.label.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn set_label(&self, label: Name) {
+        self.lists.lock().rest().label = label;
     }
 
     pub(super) fn gates(&self) -> Vec<Timepoint> {

@@ -60,7 +60,7 @@ impl Timepoint {
     ///
     /// # Errors
     ///
-    /// `DeadlineExceeded`, or the error of the work.
+    /// `DeadlineExceeded`, which says what the work is doing or waiting for; or the error of the work.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
         self.outcome().unwrap_or_else(|| Self::all([self]).wait_timeout(timeout))
     }
@@ -153,6 +153,7 @@ impl IntoFuture for &Timepoint {
 
 impl fmt::Debug for Timepoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Timepoint").field(&self.outcome()).finish()
+        let of = self.timeline.about.get().map(|about| format!(" of {about}")).unwrap_or_default();
+        f.debug_tuple(&format!("Timepoint{of}")).field(&self.outcome()).finish()
     }
 }

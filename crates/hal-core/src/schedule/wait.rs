@@ -16,7 +16,7 @@ use super::monitor::Urgency;
 use super::timeline::{Promise, Status, WatchId};
 use super::wakeups::{Wakeups, Watcher};
 use crate::trace::{self, Activity};
-use crate::{Result, error};
+use crate::{Error, Result, error};
 
 /// How long a waiter keeps its core. Waking a thread costs about this much, so a future spins too.
 /// Under loom, nothing may depend on the clock.
@@ -37,7 +37,7 @@ pub struct Wait<T> {
     /// Whether it drops what is [slow](crate::util::deferred) to drop itself.
     is_patient: bool,
     /// What `points` stands for, if there were many.
-    _join: Option<Join>,
+    join: Option<Join>,
 }
 
 type Points = SmallVec<[Timepoint; 2]>;
@@ -56,7 +56,7 @@ impl Wait<()> {
             (points.len() > MAX_WATCHED).then(|| Join::new(points.drain(..), Urgency::Relaxed));
         points.extend(join.as_ref().map(|join| join.done().clone()));
         let mut wait = Self::new(points, Quorum::All, drop);
-        wait._join = join;
+        wait.join = join;
         wait
     }
 
@@ -84,7 +84,7 @@ impl Timepoint {
 
 impl<T> Wait<T> {
     fn new(points: Points, quorum: Quorum, output: fn(usize) -> T) -> Self {
-        Self { points, quorum, output, watching: None, is_patient: false, _join: None }
+        Self { points, quorum, output, watching: None, is_patient: false, join: None }
     }
 
     /// Blocks until the wait ends.
@@ -121,7 +121,7 @@ impl<T> Wait<T> {
             };
             let waited = start.elapsed();
             let Some(mut left) = timeout.checked_sub(waited) else {
-                return Err(error!(DeadlineExceeded, "still waiting after {timeout:?}"));
+                return Err(self.timed_out(timeout));
             };
             if may_deadlock {
                 if waited >= next_look {
@@ -145,6 +145,16 @@ impl<T> Wait<T> {
                     thread::park_timeout(left);
                 }
             }
+        }
+    }
+
+    #[cold]
+    fn timed_out(&self, timeout: Duration) -> Error {
+        let mut points = self.join.iter().flat_map(Join::points).chain(&self.points);
+        let error = error!(DeadlineExceeded, "still waiting after {timeout:?}");
+        match points.find(|point| !point.is_settled()) {
+            Some(point) => error.with_note(|| point.explain()),
+            None => error,
         }
     }
 

@@ -64,10 +64,6 @@ impl Wakeups {
         self.spent < BUDGET / 2 && self.spend(1)
     }
 
-    pub(super) fn is_spent(&self) -> bool {
-        self.spent == BUDGET
-    }
-
     #[cold]
     pub(super) fn wake_all(&mut self) {
         while !self.due.is_empty() {

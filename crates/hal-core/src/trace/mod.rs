@@ -16,10 +16,10 @@ use std::time::Instant;
 
 pub(crate) use self::clock::Clock;
 pub use self::issuing::{issuing, replaying};
-pub(crate) use self::zones::Zones;
+pub(crate) use self::zones::{Names, Zones};
 use crate::backend::Extent;
 use crate::util::panics::catch_panic;
-use crate::{Device, MemoryKind, Result, SourceLocation, ensure};
+use crate::{Device, Error, MemoryKind, Result, SourceLocation, ensure};
 
 /// Receives trace events.
 pub trait Sink: Send + Sync {
@@ -63,8 +63,20 @@ pub enum Event<'a> {
         /// The queue's index; the device's [`queue_count`](Device::queue_count) stands for the
         /// hidden queue of uploads and downloads.
         queue: usize,
+        /// The queue's [label](crate::Queue::with_label).
+        queue_label: Option<&'a str>,
         /// Its zones, each after its parent, beginning with the command buffer's own.
         zones: &'a [Zone<'a>],
+    },
+    /// A submission has failed, or one with a [label](crate::Submission::with_label) has succeeded.
+    #[non_exhaustive]
+    Ended {
+        /// The device's [id](Device::id).
+        device: u64,
+        /// Its number and label, and those of its command buffer and queue.
+        submission: &'a str,
+        /// Why it failed, if it did.
+        error: Option<&'a Error>,
     },
     /// A pool handed out a block or took it back.
     #[non_exhaustive]
@@ -139,12 +151,14 @@ pub struct Zone<'a> {
 pub struct Label {
     /// The sort of work.
     pub kind: ZoneKind,
-    /// The name of the kernel, group or operation.
+    /// The name of the kernel, group or operation, or the label of the command buffer.
     pub name: String,
     /// A direct dispatch's workgroup counts.
     pub grid: Option<[u32; 3]>,
     /// The bytes that a transfer moves, or that another command's operands span.
     pub bytes: Option<usize>,
+    /// The [labels](crate::Buffer::with_label) of the buffers that a command was recorded with.
+    pub buffers: Vec<String>,
     /// Where a kernel came from.
     pub location: Option<SourceLocation>,
 }
@@ -216,6 +230,10 @@ pub(crate) fn memory(
         let Extent { address, len: bytes } = block();
         sink.event(&Event::Memory { device, kind, address, bytes, change });
     });
+}
+
+pub(crate) fn ended(device: u64, submission: impl FnOnce() -> String, error: Option<&Error>) {
+    with_sink(|sink, _| sink.event(&Event::Ended { device, submission: &submission(), error }));
 }
 
 fn emit(event: &Event<'_>) {

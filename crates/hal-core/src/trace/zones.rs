@@ -14,6 +14,7 @@ use std::time::Instant;
 use super::{Event, Label, Level, Zone, ZoneKind};
 use crate::Device;
 use crate::ir::{Builder, Command, CommandList, Op, Region};
+use crate::util::name::Name;
 
 const STAMP: usize = size_of::<u64>();
 /// What a timestamp holds until it has run.
@@ -44,6 +45,13 @@ struct Stamps {
     after: Option<usize>,
 }
 
+/// The labels of a command buffer, and of the buffer at an entry of its table.
+#[derive(Clone, Copy)]
+pub(crate) struct Names<'a> {
+    pub(crate) whole: &'a Name,
+    pub(crate) of_entry: &'a dyn Fn(usize) -> Option<String>,
+}
+
 /// Commands to measure.
 struct Measured {
     label: Label,
@@ -55,13 +63,17 @@ struct Measured {
 impl Zones {
     /// If tracing is on, the zones of `list`, and the list with their timestamps. Those go after the
     /// first `reserved` bytes of the reports.
-    pub(crate) fn instrument(list: &CommandList, reserved: usize) -> Option<(Self, CommandList)> {
+    pub(crate) fn instrument(
+        list: &CommandList,
+        reserved: usize,
+        names: Names<'_>,
+    ) -> Option<(Self, CommandList)> {
         let level = super::with_sink(|_, level| level)
             .filter(|&level| level != Level::Host && !list.is_empty())?;
         let reports_len = reserved.next_multiple_of(STAMP);
         let mut zones = Self { level, planned: Vec::new(), reports_len };
         let mut timed = list.clone();
-        zones.plan(&mut timed, None);
+        zones.plan(&mut timed, None, names);
         Some((zones, timed))
     }
 
@@ -70,7 +82,7 @@ impl Zones {
     }
 
     /// Adds the zones of `list`, which is a body of zone `owner` or else the whole command buffer.
-    fn plan(&mut self, list: &mut CommandList, owner: Option<usize>) {
+    fn plan(&mut self, list: &mut CommandList, owner: Option<usize>, names: Names<'_>) {
         let mut first_follower = vec![usize::MAX; list.len()];
         for index in (0..list.len()).rev() {
             for &earlier in list.dependencies(index) {
@@ -78,7 +90,7 @@ impl Zones {
             }
         }
         let whole = owner.is_none().then(|| Measured {
-            label: label(ZoneKind::CommandBuffer, "command buffer"),
+            label: label(ZoneKind::CommandBuffer, names.whole.get().unwrap_or("command buffer")),
             commands: 0..list.len(),
             is_command: false,
         });
@@ -86,7 +98,14 @@ impl Zones {
         // The zones around the next one, each with the end of its commands.
         let mut enclosing = Vec::<(usize, usize)>::new();
         for measured in whole.into_iter().chain(outline(list, self.level)) {
-            let Measured { label, commands, is_command } = measured;
+            let Measured { mut label, commands, is_command } = measured;
+            if is_command {
+                label.buffers.extend(
+                    list.regions(commands.start)
+                        .iter()
+                        .filter_map(|it| (names.of_entry)(it.entry())),
+                );
+            }
             while enclosing.pop_if(|(_, end)| *end <= commands.start).is_some() {}
             let parent = enclosing.last().map(|(zone, _)| *zone).or(owner);
             let zone = self.planned.len();
@@ -108,7 +127,7 @@ impl Zones {
             });
             if is_command {
                 for body in list.bodies_mut(commands.start) {
-                    self.plan(body, Some(zone));
+                    self.plan(body, Some(zone), names);
                 }
             }
         }
@@ -129,7 +148,14 @@ impl Zones {
     }
 
     /// Sends the sink the zones of a submission that was issued at `issued` and has just ended.
-    pub(crate) fn emit(&self, device: &Device, queue: usize, issued: Instant, reports: &[u64]) {
+    pub(crate) fn emit(
+        &self,
+        device: &Device,
+        queue: usize,
+        queue_label: &Name,
+        issued: Instant,
+        reports: &[u64],
+    ) {
         let now = Instant::now();
         let to_host = device.clock().align(self.planned[0].ticks(reports), issued..=now);
         let mut zones = Vec::with_capacity(self.planned.len());
@@ -151,7 +177,12 @@ impl Zones {
                 });
             }
         }
-        super::emit(&Event::Executed { device, queue, zones: &zones });
+        super::emit(&Event::Executed {
+            device,
+            queue,
+            queue_label: queue_label.get(),
+            zones: &zones,
+        });
     }
 }
 
@@ -192,7 +223,14 @@ fn group_ranges(list: &CommandList) -> Vec<Option<Range<usize>>> {
 }
 
 fn label(kind: ZoneKind, name: &str) -> Label {
-    Label { kind, name: name.to_owned(), grid: None, bytes: None, location: None }
+    Label {
+        kind,
+        name: name.to_owned(),
+        grid: None,
+        bytes: None,
+        buffers: Vec::new(),
+        location: None,
+    }
 }
 
 fn describe(list: &CommandList, index: usize) -> Option<Label> {

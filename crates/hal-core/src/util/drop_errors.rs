@@ -2,6 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
+use super::log::log;
 use crate::Error;
 
 /// The first errors are the telling ones, so later ones are what a full list leaves out.
@@ -25,6 +26,7 @@ pub fn take_drop_errors() -> Vec<Error> {
 
 /// Keeps an error that a destructor cannot return, for [`take_drop_errors`].
 pub fn report_drop_error(error: Error) {
+    log!(warn, "a destructor failed", error = error);
     let mut errors = ERRORS.lock().unwrap_or_else(PoisonError::into_inner);
     if errors.len() < KEPT {
         errors.push(error);

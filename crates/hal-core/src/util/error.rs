@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::{fmt, io};
 
+use super::name::Name;
+
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -29,7 +31,7 @@ pub enum ErrorKind {
     Unsupported,
     /// A library, device or peer is missing.
     Unavailable,
-    /// Whatever could have signalled a semaphore was dropped first.
+    /// The submission was cancelled, or whatever could have signalled a semaphore was dropped first.
     Cancelled,
     /// A kernel, host call or collective gave up. The device is still usable.
     Aborted,
@@ -53,8 +55,13 @@ struct Details {
     message: String,
     operation: Option<&'static str>,
     native: Option<(i64, Cow<'static, str>)>,
-    /// It was found in bytes that failed work was to write. It still equals that work's error.
-    is_inherited: bool,
+    /// What follows the code, such as who holds the memory. Errors that differ only in this are equal.
+    note: Option<String>,
+    /// The label of the buffer that it was found in, which failed work was to write. It still equals
+    /// that work's error.
+    found_in: Option<Name>,
+    /// It is a device's one account of its fault, which reads the same whichever call met it.
+    is_fault: bool,
 }
 
 impl Error {
@@ -66,7 +73,9 @@ impl Error {
             message: message.into(),
             operation: None,
             native: None,
-            is_inherited: false,
+            note: None,
+            found_in: None,
+            is_fault: false,
         }))
     }
 
@@ -79,7 +88,9 @@ impl Error {
     /// Names the operation that failed, unless a more specific one is named already.
     #[must_use]
     pub fn with_operation(mut self, operation: &'static str) -> Self {
-        Arc::make_mut(&mut self.0).operation.get_or_insert(operation);
+        if !self.0.is_fault {
+            Arc::make_mut(&mut self.0).operation.get_or_insert(operation);
+        }
         self
     }
 
@@ -97,19 +108,37 @@ impl Error {
         self
     }
 
-    /// Puts `context` and a colon before the message.
+    /// Puts `context` and a colon before the message, unless that is the account of a device's fault.
     #[must_use]
     pub fn context(mut self, context: impl fmt::Display) -> Self {
-        let details = Arc::make_mut(&mut self.0);
-        details.message = format!("{context}: {}", details.message);
+        if !self.0.is_fault {
+            let details = Arc::make_mut(&mut self.0);
+            details.message = format!("{context}: {}", details.message);
+        }
         self
     }
 
-    /// The same error, as those get it who read the bytes that the failed work was to write.
-    pub(crate) fn inherited(mut self) -> Self {
-        if !self.0.is_inherited {
-            Arc::make_mut(&mut self.0).is_inherited = true;
+    /// The same error, as those get it who read the bytes of `buffer` that the failed work was to write.
+    pub(crate) fn inherited(mut self, buffer: Name) -> Self {
+        if !self.0.is_fault {
+            Arc::make_mut(&mut self.0).found_in = Some(buffer);
         }
+        self
+    }
+
+    /// Adds a `note` at the end, unless it has one.
+    pub(crate) fn with_note(mut self, note: impl FnOnce() -> String) -> Self {
+        if self.0.note.is_none() {
+            Arc::make_mut(&mut self.0).note = Some(note());
+        }
+        self
+    }
+
+    /// Makes it the account of a fault, which no caller adds to: the driver's message, and then `story`.
+    pub(crate) fn into_fault(mut self, story: String) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        details.message = format!("the device faulted: {}", details.message);
+        (details.operation, details.note, details.is_fault) = (None, Some(story), true);
         self
     }
 
@@ -136,13 +165,11 @@ impl fmt::Display for Error {
         }
         f.write_str(&self.0.message)?;
         self.native().map_or(Ok(()), |(code, name)| write!(f, " ({name}, code {code})"))?;
-        if self.0.is_inherited {
-            f.write_str(
-                "; that was earlier work, and the bytes that it was to write hold its error until a \
-                 fill, a copy, an upload or an `overwrite()` operand replaces them",
-            )?;
-        }
-        Ok(())
+        self.0.note.iter().try_for_each(|note| write!(f, "; {note}"))?;
+        self.0.found_in.iter().try_for_each(|buffer| write!(f,
+    "; that was earlier work, and the bytes of the buffer{buffer} that it was to write hold its \
+     error until a fill, a copy, an upload or an `overwrite()` operand replaces them"
+))
     }
 }
 

@@ -42,6 +42,7 @@ mod indirect;
 mod launch;
 mod lifetime;
 mod memory;
+mod operating;
 mod order;
 mod queues;
 mod reach;
@@ -80,6 +81,7 @@ pub(crate) const TOPICS: &[(&str, &[Test])] = &[
     ("growable", growable::TESTS),
     ("sharing", sharing::TESTS),
     ("failure", failure::TESTS),
+    ("operating", operating::TESTS),
     ("refusal", refusal::TESTS),
     ("lifetime", lifetime::TESTS),
     ("bounded", bounded::TESTS),

@@ -27,6 +27,7 @@ const EVERYWHERE: &[Check] = checks![
     events::submissions_that_nobody_waits_for_keep_their_order,
     events::host_activities_and_held_time_are_reported,
     outputs::odd_characters_stay_text,
+    outputs::labels_and_failures_are_shown,
     outputs::two_hundred_thousand_zones_lose_nothing,
     outputs::the_profile_agrees_with_the_file,
     outputs::overlapping_zones_get_lanes_of_their_own,

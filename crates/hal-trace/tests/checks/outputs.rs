@@ -15,6 +15,10 @@ struct Written {
     slices: Vec<Slice>,
     /// Each sample's counter and value.
     samples: Vec<(String, u64)>,
+    /// The names of instant events.
+    notes: Vec<String>,
+    /// The arguments of all events.
+    text: String,
     report: Report,
 }
 
@@ -33,12 +37,15 @@ impl Written {
         let mut written = Self { report: trace.finish()?, ..Self::default() };
 
         let events: Vec<Value> = serde_json::from_slice(&fs::read(&file)?).unwrap();
+        written.text = events.iter().map(|event| event["args"].to_string()).collect();
         let mut lanes = HashMap::<_, (u64, Vec<_>)>::new();
         for event in events {
             let name = || event["name"].as_str().unwrap().to_owned();
             let phase = event["ph"].as_str().unwrap();
             if phase == "C" {
                 written.samples.push((name(), event["args"]["bytes"].as_u64().unwrap()));
+            } else if phase == "i" {
+                written.notes.push(name());
             } else if phase != "M" {
                 let lane = event["tid"].as_u64().unwrap();
                 let time = (event["ts"].as_f64().unwrap() * 1000.0).round() as u64;
@@ -158,5 +165,25 @@ pub(super) fn a_second_trace_is_refused_and_harms_no_file(_: &Rig) -> Result<()>
     let error = Options::new().file(file.path()).start().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::FailedPrecondition);
     assert_eq!(fs::read(&file)?, b"precious");
+    Ok(())
+}
+
+pub(super) fn labels_and_failures_are_shown(rig: &Rig) -> Result<()> {
+    let queue = rig.device.queue(2).with_label("decoding");
+    let written = Written::by(|| {
+        let mut rec = rig.device.record().with_label("step \"1\"");
+        rec.fill(&rig.device.allocate_uninit(4)?.with_label("logits"), 0u32)?;
+        queue.submit(&rec.finish()?).with_label("request 7").send()?.wait()?;
+        let failed = queue.call(|| Err(hal_core::error!(Aborted, "the client left"))).send()?;
+        assert!(failed.wait().is_err());
+        Ok(())
+    })?;
+    assert_eq!(written.named("step \"1\"").count(), 1);
+    let ended =
+        r#"ended: submission 1 "request 7" (command buffer "step \"1\"") on queue 2 "decoding""#;
+    assert_eq!(written.notes, [ended, r#"failed: submission 2 (host call) on queue 2 "decoding""#]);
+    for part in [r#""buffers":["logits"]"#, r#"queue 2 \"decoding\""#, "the client left"] {
+        assert!(written.text.contains(part), "{part} is not in {}", written.text);
+    }
     Ok(())
 }

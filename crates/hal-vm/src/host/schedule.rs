@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::task::Poll;
 
-use hal_core::{Buffer, Device, Queue, Result, Submission, Timepoint, error};
+use hal_core::{Buffer, Device, Queue, Result, Submission, Timepoint, ensure, error};
 use smallvec::{SmallVec, smallvec};
 
 use super::fence::{Fence, Source};
@@ -23,6 +23,8 @@ pub(crate) type Points = SmallVec<[Timepoint; 2]>;
 
 /// More timepoints than this are merged into one, so that no set of them grows with time.
 const MAX_POINTS: usize = 4;
+/// The most calls of one model that may be unfinished.
+const MAX_UNFINISHED: usize = 1 << 14;
 
 pub(crate) struct Schedule {
     /// One for each of the program's devices. There is at least one.
@@ -94,9 +96,7 @@ impl Schedule {
     /// order.
     pub(crate) fn begin_call(&mut self) -> Result<()> {
         self.watch.start();
-        if let Some(most) = self.max_in_flight {
-            self.wait_for_fewer_than(most)?;
-        }
+        self.make_room()?;
         let has_several_queues = self.queues.len() > 1;
         if has_several_queues && !self.unordered {
             self.frontier.iter().fold(self.queue().barrier(), Submission::after).send()?;
@@ -109,14 +109,25 @@ impl Schedule {
         Ok(())
     }
 
-    fn wait_for_fewer_than(&mut self, calls: usize) -> Result<()> {
+    /// Waits for an earlier call if the user has limited them, and refuses past our own limit.
+    fn make_room(&mut self) -> Result<()> {
         if mem::take(&mut self.has_sent) {
             self.in_flight.push_back(self.reached()?);
         }
-        if self.in_flight.len() >= calls {
+        if self.max_in_flight.is_some_and(|most| self.in_flight.len() >= most) {
             self.in_flight[0].iter().try_for_each(|point| self.watch.settle(point))?;
             self.in_flight.pop_front();
         }
+        // Asking the device takes time, so it is done for many calls at once.
+        if self.in_flight.len().is_multiple_of(MAX_UNFINISHED / 64) {
+            let has_ended = |call: &mut Points| call.iter().all(|point| point.query().is_ready());
+            while self.in_flight.pop_front_if(has_ended).is_some() {}
+        }
+        ensure!(
+            self.in_flight.len() < MAX_UNFINISHED,
+            ResourceExhausted,
+            "{MAX_UNFINISHED} calls are unfinished: wait for some, or set `Loader::max_in_flight`"
+        );
         Ok(())
     }
 

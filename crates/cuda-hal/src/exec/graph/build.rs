@@ -90,8 +90,13 @@ impl<'a> Builder<'a> {
             let dependencies =
                 if self.work.serial { previous.as_slice() } else { list.dependencies(index) };
             dependencies.iter().for_each(|&earlier| is_last[earlier as usize] = false);
-            let after = Ends::of_all(dependencies.iter().map(|&earlier| &ends[earlier as usize]));
-            let added = self.add_marked(graph, &command, &after);
+            let mut after =
+                Ends::of_all(dependencies.iter().map(|&earlier| &ends[earlier as usize]));
+            let place = self.place(graph, &after);
+            if let Some(mark) = self.lowering.mark(list, index)? {
+                after = Ends::at(place.add_kernel(&mark)?);
+            }
+            let added = self.add(graph, &command, &after);
             ends.push(added.map_err(|error| lower::blame(&command, error))?);
         }
         Ok(Ends::of_all(ends.iter().zip(is_last).filter_map(|(it, last)| last.then_some(it))))
@@ -103,16 +108,6 @@ impl<'a> Builder<'a> {
     {
         // SAFETY: see `Builder`. Ends are only used with the graph that they were made in.
         unsafe { Place::new(self.context, graph, &after.nodes) }
-    }
-
-    /// Like [`add`](Self::add), with markers around the command if faults are to name it.
-    fn add_marked(&mut self, graph: CUgraph, command: &Command<'_>, after: &Ends) -> Result<Ends> {
-        let Some(markers) = self.lowering.markers(command) else {
-            return self.add(graph, command, after);
-        };
-        let enter = self.place(graph, after).add_kernel(&self.lowering.marker(markers.enter))?;
-        let ends = self.add(graph, command, &Ends::at(enter))?;
-        self.place(graph, &ends).add_kernel(&self.lowering.marker(markers.leave)).map(Ends::at)
     }
 
     /// Adds the nodes of `command`, and notes them for its site and those of its bodies.

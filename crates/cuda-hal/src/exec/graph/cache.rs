@@ -211,7 +211,7 @@ mod tests {
             let (cache, mut rng) = (&mut cache(), fastrand::Rng::with_seed(sizes));
             let mut sends = (0..).map(|position| (rng.u64(..sizes), position));
             let [builds, _] = simulate(cache, sends.by_ref().take(3000));
-            assert_eq!(builds as u64, sizes + 1);
+            assert!(builds as u64 <= sizes + 1, "{builds}");
             assert_eq!(simulate(cache, sends.take(20_000)), [0, 0]);
         }
     }

@@ -1,5 +1,8 @@
 //! An instantiated graph, and re-pointing it at another table.
 
+use std::ops::Deref;
+use std::sync::atomic::Ordering::Relaxed;
+
 use cuda_driver_sys::{CUgraph, CUgraphExec, CUgraphNode, CUstream};
 use hal_core::Result;
 use hal_core::backend::{Command, Work};
@@ -15,9 +18,7 @@ use crate::driver::{Owned, Watch, call, get};
 use crate::exec::lower::{self, Lowering};
 
 pub(super) struct Instance {
-    exec: Owned<CUgraphExec>,
-    /// Updates name their nodes by this graph's handles.
-    _graph: Owned<CUgraph>,
+    exec: Exec,
     parts: Parts,
     /// What the nodes hold.
     table: Vec<u64>,
@@ -28,6 +29,31 @@ pub(super) struct Instance {
     launches: u64,
     /// Whether a grid has been changed, which slows every later replay.
     is_reshaped: bool,
+}
+
+struct Exec {
+    /// With the graph by whose handles updates name their nodes. Taken only by `drop`.
+    handles: Option<(Owned<CUgraphExec>, Owned<CUgraph>)>,
+    nodes: usize,
+    has_conditionals: bool,
+}
+
+impl Deref for Exec {
+    type Target = Owned<CUgraphExec>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.handles.as_ref().expect("only `drop` takes them").0
+    }
+}
+
+impl Drop for Exec {
+    fn drop(&mut self) {
+        let context = self.context().clone();
+        context.graph_nodes().fetch_sub(self.nodes, Relaxed);
+        if self.has_conditionals {
+            context.graveyard().bury(self.handles.take());
+        }
+    }
 }
 
 // SAFETY: a graph may move between threads, and `&mut self` keeps it on one at a time.
@@ -73,13 +99,17 @@ pub(super) enum Outdated {
 impl Instance {
     /// Instantiates the `graph` that was built for `work`.
     pub(super) fn new(graph: Owned<CUgraph>, mut parts: Parts, work: &Work<'_>) -> Result<Self> {
-        let context = graph.context();
+        let context = &graph.context().clone();
         let api = context.api();
         // SAFETY: the graph is complete, and the handle is new.
         let exec = unsafe {
             let raw = get!(api, cuGraphInstantiateWithFlags(graph.raw(), 0))?;
             Owned::new(context, raw, api.cuGraphExecDestroy)
         };
+        let has_conditionals = parts.nodes.iter().any(|node| matches!(node, Node::Deciders(..)));
+        let exec =
+            Exec { handles: Some((exec, graph)), nodes: parts.nodes.len(), has_conditionals };
+        context.graph_nodes().fetch_add(exec.nodes, Relaxed);
         for node in &parts.nodes {
             if let &Node::Kernel { node, grid: None } = node {
                 // SAFETY: it is the graph's node.
@@ -94,7 +124,7 @@ impl Instance {
         Ok(Self {
             exec,
             watch: context.releases().watch(tracked.clone().chain(tracked)),
-            _graph: graph,
+
             parts,
             table: work.table.to_vec(),
             serial: work.serial,

@@ -30,7 +30,7 @@ use std::sync::Mutex;
 
 use cuda_driver_sys::CUstream;
 use hal_core::backend::{Command, CommandList, Native, Work};
-use hal_core::{Error, ErrorKind, Result, trace};
+use hal_core::{Error, ErrorKind, Result, ensure, trace};
 
 use self::cache::{Cache, Keys, Level};
 use self::instance::{Instance, Outdated};
@@ -211,6 +211,8 @@ impl Graphs {
         context: &Context,
         lowering: &mut Lowering,
     ) -> Result<Box<Instance>> {
+        let is_buildable = !(self.has_control_flow && context.graveyard().is_full());
+        ensure!(is_buildable, Unsupported, "too many graphs are waiting to be destroyed");
         let built = build::instantiate(work, &self.sites, own.style, context, lowering);
         built.map(Box::new).map_err(|error| match self.has_control_flow && is_refusal(&error) {
             true => own.refusal.insert(error.with_kind(ErrorKind::Unsupported)).clone(),

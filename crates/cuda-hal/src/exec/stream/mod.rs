@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use cuda_driver_sys::{CUevent, CUlaunchAttributeID, CUlaunchConfig, CUstream};
 use hal_core::backend::{self, Command, Work, retry_after_trim};
-use hal_core::{Result, trace};
+use hal_core::{Error, ErrorKind, Result, trace};
 
 pub(crate) use self::lanes::{LONG_TRANSFER, MAX_LANES, Plan};
 use crate::driver::{Context, Owned, call};
@@ -40,12 +40,14 @@ struct Lane {
 impl Stream {
     /// The context must be current.
     pub(crate) fn new(context: &Context, builtins: Arc<Builtins>) -> Result<Self> {
+        let events = Events::new(context, builtins.marks_all)?;
         Ok(Self {
             context: context.clone(),
             lanes: Lanes(vec![Lane::new(context)?]),
-            events: Events::default(),
+
             uri: builtins.info.uri.clone(),
-            lowering: Lowering::new(builtins, context.multiprocessors()),
+            lowering: Lowering::new(builtins, context.multiprocessors(), events.progress_address()),
+            events,
         })
     }
 }
@@ -67,6 +69,7 @@ impl backend::Stream for Stream {
         let Self { context, lanes, events, lowering, uri } = self;
         // Whether some of the work may be running, and so must end before an error is reported.
         let mut has_started = false;
+        context.graveyard().work_begins();
         let event = context.with(|| {
             for event in after.iter().filter_map(|event| (&**event as &dyn Any).downcast_ref()) {
                 events.wait(lanes.main(), event)?;
@@ -89,9 +92,14 @@ impl backend::Stream for Stream {
             }
             events.record(lanes.main())
         });
-        if event.is_err() && has_started {
-            lanes.drain();
-        }
+        let event = event.map_err(|error| {
+            if has_started {
+                lanes.drain();
+            }
+            context.graveyard().work_ends();
+            // Another library reports a fault as an error of its own.
+            lanes.fault().unwrap_or(error)
+        });
         Ok(Arc::new(event?))
     }
 
@@ -116,6 +124,17 @@ impl Lanes {
             self.0.push(retry_after_trim(uri, || Lane::new(self.main().context()))?);
         }
         Ok(())
+    }
+
+    /// The context's fault, if it has had one.
+    fn fault(&self) -> Option<Error> {
+        let (context, event) = (self.main().context(), self.0[0].signal.raw());
+        // SAFETY: the handle is live.
+        let code = context.beside_captures(|| unsafe { (context.api().cuEventQuery)(event) });
+        context
+            .check("cuEventQuery", code)
+            .err()
+            .filter(|error| error.kind() == ErrorKind::DeviceLost)
     }
 
     /// Lets whatever is running finish.
@@ -148,8 +167,12 @@ impl Lanes {
             let assignment = plan.assignment(index);
             let lane = &self.0[assignment.lane()];
             assignment.waits().try_for_each(|other| lane.wait(&self.0[other]))?;
+            if let Some(mark) = lowering.mark(work.commands, index)? {
+                // SAFETY: it touches only the queue's own word.
+                unsafe { launch_kernel(&mark, &lane.stream) }?;
+            }
             // SAFETY: the caller keeps the commands and their memory valid.
-            unsafe { launch_marked(&command, work.table, &lane.stream, lowering, uri) }
+            unsafe { launch(&command, work.table, &lane.stream, lowering, uri) }
                 .map_err(|error| lower::blame(&command, error))?;
             if assignment.signals {
                 lane.signal()?;
@@ -170,27 +193,6 @@ impl Lane {
 
     fn wait(&self, other: &Self) -> Result<()> {
         self.stream.wait(&other.signal)
-    }
-}
-
-/// # Safety
-///
-/// As for [`launch`].
-unsafe fn launch_marked(
-    command: &Command<'_>,
-    table: &[u64],
-    stream: &Owned<CUstream>,
-    lowering: &mut Lowering,
-    uri: &str,
-) -> Result<()> {
-    // SAFETY: the caller's contract is passed on, and a marker touches only its own word.
-    unsafe {
-        let Some(markers) = lowering.markers(command) else {
-            return launch(command, table, stream, lowering, uri);
-        };
-        launch_kernel(&lowering.marker(markers.enter), stream)?;
-        let launched = launch(command, table, stream, lowering, uri);
-        launched.and(launch_kernel(&lowering.marker(markers.leave), stream))
     }
 }
 

@@ -5,9 +5,9 @@ mod pointers;
 mod statements;
 mod tokens;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use hal_core::{ParamUse, Result, ScalarKind, ensure, error};
+use hal_core::{ParamUse, Result, ScalarKind, SourceLocation, ensure, error};
 
 use self::pointers::{KernelParam, Pointers};
 pub(super) use self::statements::statements;
@@ -17,6 +17,9 @@ use super::module::{Contents, Entry, Needs, SharedMemoryUse, is_device_runtime};
 
 /// The names of the `.extern .shared` arrays, which all stand for dynamic shared memory.
 type Dynamic<'a> = HashSet<&'a [u8]>;
+
+/// Each kernel has a copy of its source file's path.
+const MAX_PATH: usize = 1024;
 
 pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
     let text = text(bytes);
@@ -28,7 +31,7 @@ pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
     let mut contents = Contents::default();
     let mut dynamic = Dynamic::new();
     let mut pointers = Pointers::default();
-    let mut params = Vec::new();
+    let (mut params, mut lines, mut files) = (Vec::new(), Vec::new(), HashMap::new());
     while let Some(token) = tokens.next() {
         match token {
             b".version" => contents.ptx_version = Some(tokens.parse("a version", version)?),
@@ -40,10 +43,13 @@ pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
             b".extern" if tokens.eat(b".shared") => dynamic.extend(declared_name(&mut tokens)),
             b".global" | b".const" => global(token == b".global", &mut tokens, &mut pointers),
             b".func" => contents.calls_device_runtime |= function(&mut tokens, &mut pointers)?,
+            b".file" => files.extend(file(&mut tokens)),
             b".entry" => {
+                let start = tokens.offset();
                 if let Some((entry, nodes)) = entry(&mut tokens, &dynamic, &mut pointers)? {
                     contents.entries.push(entry);
                     params.push(nodes);
+                    lines.push(first_line(tokens.text_since(start)));
                 }
             }
             b"{" => _ = block(&mut tokens, &dynamic, &mut Needs::default())?,
@@ -51,6 +57,11 @@ pub(super) fn read(bytes: &[u8]) -> Result<Contents> {
         }
     }
     ensure!(!contents.architectures.is_empty(), InvalidArgument, "it has no `.target`");
+    for (entry, line) in contents.entries.iter_mut().zip(lines) {
+        entry.location = line.and_then(|(file, line)| {
+            Some(SourceLocation { file: files.get(&file)?.clone(), line })
+        });
+    }
     pointers.solve();
     for (entry, nodes) in contents.entries.iter_mut().zip(params) {
         nodes.iter().zip(&mut entry.param_uses).for_each(|(it, usage)| pointers.use_of(it, usage));
@@ -73,6 +84,21 @@ pub(super) fn text(bytes: &[u8]) -> &[u8] {
 /// the only places where one can stand.
 pub(super) fn for_driver(bytes: &[u8]) -> Vec<u8> {
     text(bytes).iter().map(|&byte| if byte.is_ascii() { byte } else { b'?' }).collect()
+}
+
+/// Reads the number and the path that follow `.file`.
+fn file(tokens: &mut Tokens<'_>) -> Option<(u32, String)> {
+    let number = tokens.parse("a number", integer).ok()?;
+    let path = tokens.next_if(|token| token.starts_with(b"\""))?;
+    let path = String::from_utf8_lossy(&path[..path.len().min(MAX_PATH)]);
+    Some((number, path.trim_matches('"').into()))
+}
+
+/// The file's number and the line of the first `.loc` in `code`.
+fn first_line(code: &[u8]) -> Option<(u32, u32)> {
+    let mut tokens = Tokens::new(code);
+    tokens.find(|&token| token == b".loc")?;
+    tokens.parse("a number", integer).ok().zip(tokens.parse("a number", integer).ok())
 }
 
 /// Reads what follows `.global` or `.const`, which may declare several variables.

@@ -12,9 +12,8 @@
 //!   model, that gained at most 6% and cost up to 25%.
 
 use std::collections::HashSet;
-use std::ops::Range;
 
-use super::{Kernel, kernels};
+use super::{Edit, Kernel, apply, kernels};
 use crate::image::ptx;
 use crate::image::ptx::Tokens;
 
@@ -44,12 +43,6 @@ const KNOWN: &[&str] = &[
 const FIXED: [&str; 7] =
     ["%ctaid", "%dynamic_smem_size", "%laneid", "%nctaid", "%ntid", "%tid", "%warpid"];
 
-/// Some of the text, and what to put in its place.
-struct Edit {
-    range: Range<usize>,
-    text: &'static str,
-}
-
 /// The new text and the names of the kernels that now wait. `None` if there are none, or if the code
 /// has instructions that sm_90 lacks.
 pub(in crate::image) fn rewrite(text: &[u8]) -> Option<(Vec<u8>, HashSet<Vec<u8>>)> {
@@ -60,30 +53,24 @@ pub(in crate::image) fn rewrite(text: &[u8]) -> Option<(Vec<u8>, HashSet<Vec<u8>
     {
         names.insert(text[name].to_vec());
         let wait = body.start + harmless_len(&text[body.clone()]);
-        edits.push(Edit { range: wait..wait, text: " griddepcontrol.wait;" });
+        edits.push(Edit::insert(wait, " griddepcontrol.wait;"));
         let mut tokens = Tokens::new(&text[body.clone()]);
         while let Some(token) = tokens.find(|token| token == b".nc") {
             let end = body.start + tokens.offset();
-            edits.push(Edit { range: end - token.len()..end, text: "" });
+            edits.push(Edit { range: end - token.len()..end, text: String::new() });
         }
     }
-    edits.sort_by_key(|edit| (edit.range.start, edit.range.end));
-    let mut rewritten = Vec::with_capacity(text.len());
-    let mut copied = 0;
-    for Edit { range, text: replacement } in edits {
-        rewritten.extend(text.get(copied..range.start)?);
-        rewritten.extend(replacement.bytes());
-        copied = range.end;
-    }
-    rewritten.extend(&text[copied..]);
-    (!names.is_empty()).then_some((rewritten, names))
+    (!names.is_empty()).then(|| (apply(text, edits), names))
 }
 
 /// Raises the version and the target to those that have the wait.
 fn header_edits(text: &[u8]) -> Option<Vec<Edit>> {
     let mut edits = Vec::new();
-    let mut replace = |tokens: &Tokens<'_>, token: &[u8], text| {
-        edits.push(Edit { range: tokens.offset() - token.len()..tokens.offset(), text });
+    let mut replace = |tokens: &Tokens<'_>, token: &[u8], text: &str| {
+        edits.push(Edit {
+            range: tokens.offset() - token.len()..tokens.offset(),
+            text: text.into(),
+        });
     };
     let mut tokens = Tokens::new(text);
     while let Some(token) = tokens.next() {

@@ -1,13 +1,41 @@
-//! Changes to PTX that make its kernels faster and leave their results as they are.
+//! Changes to PTX that leave its kernels' results as they are.
 //!
 //! None moves a line, so that the driver's messages still find theirs.
 
 pub(super) mod early;
+pub(super) mod marks;
 pub(super) mod twins;
 
 use std::ops::Range;
 
 use super::ptx::Tokens;
+
+/// Some of the text, and what to put in its place.
+struct Edit {
+    range: Range<usize>,
+    text: String,
+}
+
+impl Edit {
+    fn insert(at: usize, text: impl Into<String>) -> Self {
+        Self { range: at..at, text: text.into() }
+    }
+}
+
+/// Of edits that overlap, as only malformed text gives, the first counts.
+fn apply(text: &[u8], mut edits: Vec<Edit>) -> Vec<u8> {
+    edits.sort_by_key(|edit| (edit.range.start, edit.range.end));
+    let mut edited = Vec::with_capacity(text.len());
+    let mut copied = 0;
+    for Edit { range, text: replacement } in edits {
+        if let Some(kept) = text.get(copied..range.start) {
+            edited.extend([kept, replacement.as_bytes()].concat());
+            copied = range.end;
+        }
+    }
+    edited.extend(&text[copied..]);
+    edited
+}
 
 /// Where the parts of a kernel are in the text.
 struct Kernel {

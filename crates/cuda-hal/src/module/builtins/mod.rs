@@ -8,17 +8,16 @@ use hal_core::{DeviceInfo, ErrorKind, Result};
 
 use crate::driver::Context;
 use crate::module::executable::{Function, Module};
-use crate::module::markers::Counters;
 
 /// What all of a device's streams share.
 pub(crate) struct Builtins {
     context: Context,
     pub(crate) info: DeviceInfo,
-    timestamp: OnceLock<[Function; 1]>,
+    stores: OnceLock<[Function; 2]>,
     decide: OnceLock<[Function; 2]>,
     transfer: OnceLock<[Function; 2]>,
-    /// Only under `faults=name`.
-    pub(crate) counters: Option<Arc<Counters>>,
+    /// Under `faults=name`, a kernel of ours stores the mark of code that cannot.
+    pub(crate) marks_all: bool,
 }
 
 /// The text of a PTX file of this directory, with a NUL after it.
@@ -29,24 +28,20 @@ macro_rules! ptx {
 }
 
 impl Builtins {
-    pub(crate) fn new(
-        context: &Context,
-        info: &DeviceInfo,
-        counters: Option<Arc<Counters>>,
-    ) -> Self {
+    pub(crate) fn new(context: &Context, info: &DeviceInfo, marks_all: bool) -> Self {
         Self {
             context: context.clone(),
             info: info.clone(),
-            timestamp: OnceLock::new(),
+            stores: OnceLock::new(),
             decide: OnceLock::new(),
             transfer: OnceLock::new(),
-            counters,
+            marks_all,
         }
     }
 
     /// Loading waits for running kernels, so this is done before any long one can have been sent.
     pub(crate) fn load_all(&self) -> Result<()> {
-        self.timestamp()?;
+        self.timestamp_and_mark()?;
         self.copy_and_fill()?;
         match self.info.features.control_flow.then(|| self.decide_and_idle()) {
             Some(Err(error)) if error.kind() != ErrorKind::Unsupported => Err(error),
@@ -54,8 +49,8 @@ impl Builtins {
         }
     }
 
-    pub(crate) fn timestamp(&self) -> Result<CUfunction> {
-        self.load(&self.timestamp, ptx!("timestamp.ptx"), [c"timestamp"]).map(|[only]| only)
+    pub(crate) fn timestamp_and_mark(&self) -> Result<[CUfunction; 2]> {
+        self.load(&self.stores, ptx!("stores.ptx"), [c"timestamp", c"mark"])
     }
 
     /// It is `Unsupported` if the driver cannot link it.

@@ -17,7 +17,9 @@ impl CountedBytes {
         allocate: impl Fn() -> Result<Box<M>>,
     ) -> Result<(Box<M>, Self)> {
         let pool = device.pool(MemoryKind::Device);
-        let memory = pool.obtain(len, || pool.order(len, len, &allocate))?;
+        let memory = pool
+            .obtain(len, || pool.order(len, len, &allocate))
+            .map_err(|error| pool.explain(error))?;
         let extent = Extent { address: memory.address(), len };
         trace::memory(device, MemoryKind::Device, || extent, trace::Change::Allocated);
         Ok((memory, Self { device: device.clone(), extent }))

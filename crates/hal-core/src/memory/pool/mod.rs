@@ -22,18 +22,19 @@
 
 mod charge;
 mod free_list;
+mod holders;
 mod out_of_memory;
 mod sweeper;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 pub(crate) use self::charge::CountedBytes;
 use self::free_list::{FreeList, Key};
 pub use self::out_of_memory::retry_after_trim;
-use super::{MemoryKind, MemoryStats};
+use super::{Allocation, MemoryKind, MemoryStats};
 use crate::backend::{self, Extent, Memory};
-
 use crate::util::deferred;
+use crate::util::log::log;
 use crate::util::sync::{Mutex, MutexGuard};
 use crate::util::workers::Workers;
 use crate::{Device, Error, ErrorKind, Result, Timepoint, ensure, error, trace};
@@ -61,6 +62,8 @@ pub(crate) struct Pool {
     /// Held while blocks are released, so that whoever runs out can wait for their memory.
     releasing: Mutex<()>,
     state: Mutex<State>,
+    /// The allocations that have a label or are scratch memory.
+    tracked: Mutex<Vec<Weak<Allocation>>>,
     backend: Arc<dyn backend::Device>,
     workers: Arc<Workers>,
 }
@@ -83,7 +86,7 @@ struct State {
 
 pub(crate) struct Block {
     pub(super) memory: Box<dyn Memory>,
-    len: usize,
+    pub(super) len: usize,
     /// How much of it was asked for.
     wanted: usize,
     id: u64,
@@ -125,6 +128,7 @@ impl Pool {
             limit: if is_device { options.memory_limit } else { usize::MAX },
             releasing: Mutex::default(),
             state: Mutex::default(),
+            tracked: Mutex::default(),
             backend: backend.clone(),
             workers: workers.clone(),
         });
@@ -268,7 +272,7 @@ impl Pool {
             (Err(error), Some(dealloca)) if error.kind() == ErrorKind::ResourceExhausted => {
                 Err(Shortage::Until(dealloca))
             }
-            (Err(error), _) => Err(Shortage::Final(error)),
+            (Err(error), _) => Err(Shortage::Final(self.explain(error))),
         }
     }
 
@@ -276,6 +280,7 @@ impl Pool {
     fn obtain<T>(&self, len: usize, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         let result = match attempt() {
             Err(error) if error.kind() == ErrorKind::ResourceExhausted => {
+                log!(info, "releasing pooled memory after running out", bytes = len);
                 self.trim();
                 let info = self.backend.info();
                 // Other pools keep their blocks if those could not help.
