@@ -201,6 +201,11 @@ impl Drop for Guard {
     }
 }
 
+/// The level of the sink that is installed, if there is one.
+pub fn level() -> Option<Level> {
+    with_sink(|_, level| level)
+}
+
 /// Measures `activity` until the result is dropped. This is for backends.
 #[inline]
 pub fn span(activity: Activity) -> Option<Span> {
