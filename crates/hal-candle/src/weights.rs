@@ -40,7 +40,8 @@ pub fn var_builder(
     let weights = Weights::open(path).map_err(Error::wrap)?;
     let mut loaded = HashMap::new();
     if device.is_cuda() {
-        let usable: Vec<_> = weights.tensors().iter().flat_map(Stored::of).collect();
+        let stored = weights.tensors().iter().flat_map(Stored::of);
+        let usable: Vec<_> = stored.filter(Stored::loads_as_stored).collect();
         let names = usable.iter().map(|stored| stored.source.name().to_owned());
         loaded.extend(names.zip(crate::cuda::load(&usable, device)?));
     }
@@ -59,10 +60,14 @@ impl<'a> Stored<'a> {
     fn of(source: &'a hal_weights::Tensor) -> Result<Self> {
         let dtype = match source.data_type() {
             Some(DataType::U8 | DataType::BOOL) => DType::U8,
-            Some(DataType::U32) => DType::U32,
+            Some(DataType::U16 | DataType::U32) => DType::U32,
             Some(DataType::I16) => DType::I16,
             Some(DataType::I32) => DType::I32,
             Some(DataType::I64) => DType::I64,
+            Some(DataType::F4) => DType::F4,
+            Some(DataType::F6_E2M3) => DType::F6E2M3,
+            Some(DataType::F6_E3M2) => DType::F6E3M2,
+            Some(DataType::F8_E8M0) => DType::F8E8M0,
             Some(DataType::F8_E4M3) => DType::F8E4M3,
             Some(DataType::BF16) => DType::BF16,
             Some(DataType::F16) => DType::F16,
@@ -73,7 +78,18 @@ impl<'a> Stored<'a> {
         Ok(Self { source, dtype, shape: source.shape().unwrap_or_default() })
     }
 
-    fn read(&self, device: &Device) -> Result<Tensor> {
+    /// Whether its bytes can go straight into an empty tensor. candle widens `U16`, and makes
+    /// tensors of the types that it cannot compute with only from bytes on the host.
+    fn loads_as_stored(&self) -> bool {
+        !self.is_widened()
+            && !matches!(self.dtype, DType::F4 | DType::F6E2M3 | DType::F6E3M2 | DType::F8E8M0)
+    }
+
+    fn is_widened(&self) -> bool {
+        self.source.data_type() == Some(DataType::U16)
+    }
+
+    pub(crate) fn read(&self, device: &Device) -> Result<Tensor> {
         let size = usize::try_from(self.source.size())?;
         let mut bytes = Vec::new();
         bytes
@@ -81,6 +97,10 @@ impl<'a> Stored<'a> {
             .map_err(|error| Error::wrap(error).context(self.source.to_string()))?;
         bytes.resize(size, 0);
         self.source.read_into(&mut bytes).map_err(Error::wrap)?;
+        if self.is_widened() {
+            let values = bytes.as_chunks().0.iter().map(|&it| u32::from(u16::from_le_bytes(it)));
+            return Tensor::from_vec(values.collect(), self.shape, device);
+        }
         Tensor::from_raw_buffer(&bytes, self.dtype, self.shape, device)
     }
 }

@@ -6,6 +6,7 @@ use std::fs;
 use anyhow::Result;
 use candle_core::{DType, Device, Error, Tensor, safetensors};
 use hal_candle::var_builder;
+use serde_json::json;
 
 use super::{assert_error, assert_same_bits, list, random, values};
 
@@ -14,6 +15,7 @@ list! {
     a_missing_or_misshapen_tensor_is_named,
     a_damaged_file_is_an_error,
     only_asking_for_a_quantized_tensor_fails,
+    types_that_candle_widens_or_only_holds_are_loaded,
 }
 
 fn every_tensor_is_what_candle_loads(device: &Device) -> Result<()> {
@@ -72,5 +74,33 @@ fn only_asking_for_a_quantized_tensor_fails(device: &Device) -> Result<()> {
     let weights = var_builder(file.path(), DType::F32, device)?;
     assert_eq!(values(&weights.get(3, "bias")?)?, [0.5, -1.5, 3.]);
     assert_error(weights.get((3, 32), "quantized"), &["quantized", "Q8_0"]);
+    Ok(())
+}
+
+fn types_that_candle_widens_or_only_holds_are_loaded(device: &Device) -> Result<()> {
+    let types = [("U16", 16), ("F4", 4), ("F6_E2M3", 6), ("F6_E3M2", 6), ("F8_E8M0", 8)];
+    let mut end = 0;
+    let index = serde_json::Value::from_iter(types.map(|(name, bits)| {
+        end += bits;
+        (name, json!({ "dtype": name, "shape": [2, 4], "data_offsets": [end - bits, end] }))
+    }));
+    let index = index.to_string().into_bytes();
+    let data: Vec<u8> = (200..).take(end).collect();
+    let file = tempfile::NamedTempFile::new()?;
+    fs::write(&file, [&(index.len() as u64).to_le_bytes()[..], &index, &data].concat())?;
+
+    let weights = var_builder(file.path(), DType::F32, device)?;
+    let expected = safetensors::load(file.path(), &Device::Cpu)?;
+    assert_eq!(expected.len(), types.len());
+    for (name, expected) in expected {
+        let tensor = weights.to_dtype(expected.dtype()).get((2, 4), &name)?;
+        assert!(tensor.device().same_device(device));
+        // candle cannot read the narrow floats back from a GPU.
+        if device.is_cpu() {
+            let contents = |tensor: &Tensor| format!("{:?}", tensor.storage_and_layout().0);
+            assert_eq!(contents(&tensor), contents(&expected));
+        }
+    }
+    assert_eq!(values(&weights.get((2, 4), "U16")?)?[0], 200. + 201. * 256.);
     Ok(())
 }
