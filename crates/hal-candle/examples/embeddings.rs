@@ -2,14 +2,14 @@
 //!
 //! `cargo run --release --features cuda --example embeddings`
 
+use std::time::Instant;
+
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device};
 use candle_transformers::models::bert::{BertModel, Config};
 use clap::Parser;
+use hal_candle::Graphs;
 use models::{Checkpoint, bert};
-
-/// Lengths are padded to a multiple of this, so that a few recordings serve all sentences.
-const LENGTH_STEP: usize = 32;
 
 /// Rank sentences by their likeness to the first.
 #[derive(Parser)]
@@ -17,7 +17,7 @@ struct Args {
     #[arg(default_values = [
         "How do I make my model run faster?",
         "The cat sleeps on the windowsill.",
-        "Replaying a recorded graph speeds up inference.",
+        "Launching kernels as graphs speeds up inference.",
         "Bread needs flour, water and salt.",
     ])]
     sentences: Vec<String>,
@@ -27,6 +27,12 @@ struct Args {
     /// Use a tiny model with random weights, and download nothing.
     #[arg(long, conflicts_with = "model")]
     synthetic: bool,
+    /// Run plain candle, for comparison.
+    #[arg(long)]
+    eager: bool,
+    /// How often to embed them all again, to measure the rate.
+    #[arg(long, default_value_t = 10)]
+    rounds: usize,
 }
 
 fn main() -> Result<()> {
@@ -36,12 +42,8 @@ fn main() -> Result<()> {
         true => Checkpoint::synthetic(bert::tiny_config()),
         false => Checkpoint::open(&args.model)?,
     };
-    let weights = match &checkpoint.weights {
-        Some(path) => hal_candle::var_builder(path, DType::F32, &device)?,
-        None => models::random_weights(DType::F32, &device),
-    };
     let config: Config = serde_json::from_value(checkpoint.config.clone())?;
-    let model = BertModel::load(weights, &config)?;
+    let model = BertModel::load(checkpoint.var_builder(DType::F32, &device)?, &config)?;
 
     let limit = config.max_position_embeddings;
     let mut inputs = Vec::new();
@@ -49,22 +51,25 @@ fn main() -> Result<()> {
         let tokens = checkpoint.encode(sentence)?;
         let len = tokens.len();
         ensure!((1..=limit).contains(&len), "sentence {number} has {len} tokens, not 1 to {limit}");
-        inputs.push(bert::padded(&tokens, len.next_multiple_of(LENGTH_STEP).min(limit), &device)?);
+        inputs.push(tokens);
     }
 
-    let options = hal_candle::Options::new().input_names(["ids", "mask"]).shapes(16);
-    let mut embed = options
-        .record(&device, inputs[0].each_ref(), move |[ids, mask]| bert::embed(&model, ids, mask))?;
-
-    let first = embed.call(inputs[0].each_ref())?;
-    let mut ranking = Vec::new();
-    for (input, sentence) in inputs.iter().zip(&args.sentences) {
-        let likeness = (embed.call(input.each_ref())? * &first)?.sum_all()?;
-        ranking.push((likeness.to_scalar::<f32>()?, sentence));
-    }
+    let mut graphs = Graphs::new(&device)?;
+    let mut embed = |tokens: &Vec<u32>| {
+        let forward = || bert::embed(&model, tokens)?.to_vec1::<f32>();
+        if args.eager { forward() } else { graphs.run(forward) }
+    };
+    let embeddings = inputs.iter().map(&mut embed).collect::<Result<Vec<_>, _>>()?;
+    let likeness = |it: &Vec<f32>| it.iter().zip(&embeddings[0]).map(|(a, b)| a * b).sum::<f32>();
+    let mut ranking: Vec<_> = embeddings.iter().map(likeness).zip(&args.sentences).collect();
     ranking.sort_by(|a, b| b.0.total_cmp(&a.0));
     for (likeness, sentence) in ranking {
         println!("{likeness:6.3}  {sentence}");
     }
+
+    let (start, count) = (Instant::now(), args.rounds.saturating_mul(inputs.len()));
+    inputs.iter().cycle().take(count).try_for_each(|tokens| embed(tokens).map(drop))?;
+    eprintln!("{:.1} sentences a second", count as f64 / start.elapsed().as_secs_f64());
+    eprintln!("{}", graphs.counters());
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! On the CPU, where recordings run eagerly.
+//! On the CPU, where closures run eagerly.
 //!
 //! With `--ignored`, it downloads the examples' real models and compares them with stock candle.
 

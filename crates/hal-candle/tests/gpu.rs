@@ -1,9 +1,12 @@
-//! On the GPU that `HAL_TEST_DEVICE` names: all that the CPU runs, and what only replays can get
-//! wrong. Without a GPU, the tests are ignored.
+//! On the GPU that `HAL_TEST_DEVICE` names: all that the CPU runs, and what only deferring can
+//! get wrong. Without a GPU, the tests are ignored.
 
 mod gpu {
+    pub(crate) mod bounds;
+    pub(crate) mod families;
+    pub(crate) mod libraries;
     pub(crate) mod sharing;
-    pub(crate) mod traps;
+    pub(crate) mod threads;
 }
 mod suite;
 
@@ -11,9 +14,11 @@ use candle_core::Device;
 use libtest_mimic::{Arguments, Completion, Trial};
 
 fn main() -> std::process::ExitCode {
-    // Opening a device may synchronize the GPU, which would end another test's capture.
+    // Tracing and the GPU's memory belong to the process, and counters depend on other threads.
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
-    let tests = suite::tests().chain(gpu::traps::TESTS).chain(gpu::sharing::TESTS);
+    use gpu::*;
+    let lists = [families::TESTS, libraries::TESTS, threads::TESTS, sharing::TESTS, bounds::TESTS];
+    let tests = suite::tests().chain(lists.into_iter().flatten());
     let trials = tests.map(|test| {
         Trial::ignorable_test(test.name(), || {
             if cuda_hal::driver().devices().unwrap_or_default().is_empty() {

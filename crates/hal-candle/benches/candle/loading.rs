@@ -9,7 +9,7 @@ use models::random_weights;
 
 use crate::measure::take_turns;
 use crate::report::{Report, Target};
-use crate::tuned::time_on;
+use crate::time_on;
 
 const TENSORS: usize = 128;
 /// 16 MiB of `f32`.

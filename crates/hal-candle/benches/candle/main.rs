@@ -1,10 +1,12 @@
-//! Measures hal-candle beside candle at its best, with random weights, on the first GPU.
+//! Measures hal-candle beside eager candle and raw graphs, with random weights, on the first GPU.
 //! docs/candle.md explains the rows.
 
-mod bert;
+mod forward;
 mod generation;
+mod limit;
 mod loading;
-mod tuned;
+mod pytorch;
+mod t5;
 
 #[allow(dead_code, reason = "hal-bench uses the rest")]
 #[path = "../../../hal-bench/src/measure.rs"]
@@ -14,9 +16,10 @@ mod measure;
 mod report;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::Device;
+use candle_core::{Device, Tensor};
 use clap::Parser;
 
 use crate::report::Report;
@@ -40,10 +43,17 @@ struct Args {
 type Benchmark = fn(&Device, &mut Report) -> Result<()>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
-    ("bert-1", bert::one_sentence),
-    ("bert-at-once", bert::at_once),
-    ("bert-32", bert::batch),
-    ("generation", generation::tokens),
+    ("llama-135m", generation::llama_135m),
+    ("llama-1b", generation::llama_1b),
+    ("quantized", generation::llama_1b_quantized),
+    ("qwen3", generation::qwen3),
+    ("gemma3", generation::gemma3),
+    ("bert-1", forward::bert_sentence),
+    ("t5", forward::t5_sentence),
+    ("bert-32", forward::bert_batch),
+    ("unet", forward::unet),
+    ("new-shapes", forward::new_shapes),
+    ("pytorch", generation::beside_pytorch),
     ("loading", loading::two_gibibytes),
 ];
 
@@ -62,5 +72,25 @@ fn main() -> Result<()> {
     }
     let missed = report.missed();
     ensure!(!args.check || missed == 0, "{missed} targets were missed");
+    Ok(())
+}
+
+/// Times `work` to its end on the GPU. Dropping its result is not timed.
+fn time_on<T>(device: &Device, work: impl FnOnce() -> Result<T>) -> Result<Duration> {
+    let mut result = None;
+    let elapsed = measure::time(|| {
+        result = Some(work()?);
+        Ok(device.synchronize()?)
+    })?;
+    drop(result);
+    device.synchronize()?;
+    Ok(elapsed)
+}
+
+fn ensure_same_bits(actual: &Tensor, expected: &Tensor) -> Result<()> {
+    let mut bytes = [Vec::new(), Vec::new()];
+    actual.write_bytes(&mut bytes[0])?;
+    expected.write_bytes(&mut bytes[1])?;
+    ensure!(bytes[0] == bytes[1], "the result is not eager's");
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Sentence embeddings from candle-transformers' BERT.
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Result, Tensor};
 use candle_transformers::models::bert::BertModel;
 use serde_json::{Value, json};
 
@@ -26,18 +26,9 @@ fn config(layers: usize, width: usize, vocabulary: usize) -> Value {
     })
 }
 
-/// The ids and the mask of one sentence, padded to `len`.
-pub fn padded(tokens: &[u32], len: usize, device: &Device) -> Result<[Tensor; 2]> {
-    let pad = |mut values: Vec<u32>| {
-        values.resize(len, 0);
-        Tensor::from_vec(values, (1, len), device)
-    };
-    Ok([pad(tokens.into())?, pad(vec![1; tokens.len()])?])
-}
-
-/// For each sentence, the mean of its tokens' states, scaled to length one.
-pub fn embed(model: &BertModel, ids: &Tensor, mask: &Tensor) -> Result<Tensor> {
-    let states = model.forward(ids, &ids.zeros_like()?, Some(mask))?;
-    let sum = states.broadcast_mul(&mask.to_dtype(states.dtype())?.unsqueeze(2)?)?.sum(1)?;
-    sum.broadcast_div(&sum.sqr()?.sum_keepdim(1)?.sqrt()?)
+/// The mean of the states of a sentence's tokens, scaled to length one.
+pub fn embed(model: &BertModel, tokens: &[u32]) -> Result<Tensor> {
+    let ids = Tensor::new(tokens, &model.device)?.unsqueeze(0)?;
+    let sum = model.forward(&ids, &ids.zeros_like()?, None)?.squeeze(0)?.sum(0)?;
+    sum.broadcast_div(&sum.sqr()?.sum_all()?.sqrt()?)
 }

@@ -7,6 +7,9 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use fastrand::Rng;
 
+/// A large tensor repeats this many values, which is quick to make. It is a prime.
+const PERIOD: usize = 100_003;
+
 /// Weights for any model. A name always gives the same values.
 pub fn random_weights(dtype: DType, device: &Device) -> VarBuilder<'static> {
     VarBuilder::from_backend(Box::new(Random), dtype, device.clone())
@@ -26,12 +29,16 @@ impl SimpleBackend for Random {
         let mut seed = DefaultHasher::new();
         name.hash(&mut seed);
         let mut rng = Rng::with_seed(seed.finish());
-        let is_scale = shape.rank() == 1 && name.ends_with("weight");
+        let is_scale = shape.rank() == 1 && (name.ends_with("weight") || name.ends_with("var"));
         let mean = if is_scale { 1. } else { 0. };
         // So that a product's output is about as large as its input.
-        let width = (12. / shape.dims().last().map_or(1., |&len| len as f32)).sqrt();
-        let values = (0..shape.elem_count()).map(|_| mean + width * (rng.f32() - 0.5));
-        Tensor::from_vec(values.collect(), shape, to)?.to_dtype(dtype)
+        let count = shape.elem_count();
+        let inputs = if shape.rank() > 1 { count / shape.dim(0)?.max(1) } else { count };
+        let width = (12. / inputs as f32).sqrt();
+        let values = (0..count.min(PERIOD)).map(|_| mean + width * (rng.f32() - 0.5));
+        let values = Tensor::new(values.collect::<Vec<_>>(), to)?.to_dtype(dtype)?;
+        let repeated = values.broadcast_left(count.div_ceil(PERIOD))?.flatten_all()?;
+        repeated.narrow(0, 0, count)?.reshape(shape)
     }
 
     fn get_unchecked(&self, name: &str, _: DType, _: &Device) -> Result<Tensor> {

@@ -3,7 +3,7 @@
 use std::mem;
 use std::ops::Deref;
 
-use candle_core::cuda::cudarc::driver::{DevicePtr, result};
+use candle_core::cuda::cudarc::driver::DevicePtr;
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::op::BackpropOp;
 use candle_core::{
@@ -14,7 +14,7 @@ use cuda_hal::{Context, interop};
 use hal_core::backend::Extent;
 use hal_core::{Buffer, MemoryKind, Queue};
 
-use super::{check_same_gpu, raw_stream};
+use super::{check_same_gpu, eagerly, raw_stream};
 
 /// Expands `$then!` with the names that `DType` and `CudaStorageSlice` have for whole-byte types.
 macro_rules! with_types {
@@ -56,7 +56,7 @@ pub unsafe fn to_buffer(queue: &Queue, tensor: &Tensor) -> Result<Buffer> {
     // SAFETY: the owner keeps the memory, the caller vouches for its use, and we hold the stream.
     unsafe {
         let buffer = import(queue, tensor, Owner { tensor: Some(tensor.clone()), context })?;
-        interop::import_stream(queue, raw_stream(cuda)).map_err(Error::wrap)?;
+        eagerly(|| interop::import_stream(queue, raw_stream(cuda))).map_err(Error::wrap)?;
         Ok(buffer)
     }
 }
@@ -132,7 +132,7 @@ impl BorrowedTensor {
         }
         let so_far = queue.barrier().send().map_err(Error::wrap)?;
         // SAFETY: we hold the stream.
-        unsafe { interop::export_to_stream(queue, &so_far, raw_stream(cuda)) }
+        eagerly(|| unsafe { interop::export_to_stream(queue, &so_far, raw_stream(cuda)) })
             .map_err(Error::wrap)?;
 
         let stream = cuda.cuda_stream();
@@ -215,7 +215,7 @@ pub(super) unsafe fn import(
 }
 
 /// Where a contiguous tensor is. If candle tracks events, the stream now follows its last write.
-pub(super) fn extent(tensor: &Tensor) -> Result<Extent> {
+fn extent(tensor: &Tensor) -> Result<Extent> {
     let (storage, layout) = tensor.storage_and_layout();
     let (Storage::Cuda(storage), true) = (&*storage, layout.is_contiguous()) else {
         bail!("{tensor:?} is not a contiguous CUDA tensor");
@@ -232,21 +232,4 @@ pub(super) fn extent(tensor: &Tensor) -> Result<Extent> {
     let width = tensor.dtype().size_in_bytes();
     let address = with_types!(base) + (layout.start_offset() * width) as u64;
     Ok(Extent { address, len: tensor.elem_count() * width })
-}
-
-/// Copies on the stream, between contiguous tensors of one size.
-pub(crate) fn copy_bytes(target: &Tensor, source: &Tensor) -> Result<()> {
-    let stream = target.device().as_cuda_device()?.cuda_stream();
-    let target = extent(target)?;
-    let source = extent(source)?;
-    assert_eq!(target.len, source.len);
-    if source.len == 0 {
-        return Ok(());
-    }
-    stream.context().bind_to_thread().w()?;
-    // SAFETY: both tensors have that many bytes, and are freed only in the stream's order.
-    unsafe {
-        result::memcpy_dtod_async(target.address, source.address, source.len, stream.cu_stream())
-    }
-    .w()
 }

@@ -3,31 +3,24 @@
 //! candle's usual device puts each thread's work on a stream of that thread's own. So here "the
 //! stream" is that of whichever thread is asking.
 
-mod capture;
-mod keeper;
+mod defer;
 mod memory;
-mod quantized;
-mod replay;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::{Mutex, PoisonError};
 
 use candle_core::{CudaDevice, Device, Error, Result, Tensor, bail};
+use cuda_hal::interop;
 use cuda_hal::sys::CUstream;
-use hal_core::Queue;
+use hal_core::{Queue, Timepoint};
 use hal_weights::Load;
 
-pub(crate) use self::capture::Capturer;
-pub(crate) use self::memory::copy_bytes;
+pub(crate) use self::defer::{Deferral, eagerly};
 pub use self::memory::{BorrowedTensor, to_buffer};
-pub(crate) use self::replay::{Replay, Sent};
 use crate::weights::Stored;
 
-/// The device that this crate uses on `device`'s GPU, unless it is [given a
-/// queue](crate::Options::queue). It stays open for the life of the process.
-///
-/// Its [`trim`](hal_core::Device::trim) gives back the memory of recordings' intermediate tensors.
+/// The device that this crate uses on `device`'s GPU. It stays open for the life of the process.
 ///
 /// # Errors
 ///
@@ -39,7 +32,8 @@ pub fn hal_device(device: &Device) -> Result<hal_core::Device> {
     Ok(match open.entry(ordinal) {
         Entry::Occupied(entry) => entry.get().clone(),
         Entry::Vacant(entry) => {
-            entry.insert(cuda_hal::open(&format!("cuda://{ordinal}")).map_err(Error::wrap)?).clone()
+            let open = || defer::without_captures(|| cuda_hal::open(&format!("cuda://{ordinal}")));
+            entry.insert(eagerly(open).map_err(Error::wrap)?).clone()
         }
     })
 }
@@ -58,17 +52,25 @@ pub(crate) fn load(stored: &[Stored<'_>], device: &Device) -> Result<Vec<Tensor>
         let target = unsafe { memory::import(&queue, tensor, ()) }?;
         load.add_into(stored.source, &target).map_err(Error::wrap)?;
     }
-    // Unordered, so that recordings on that queue go on meanwhile.
+    // Unordered, so that other work on that queue goes on meanwhile.
     load.submit().unordered().send().and_then(|end| end.wait()).map_err(Error::wrap)?;
     Ok(tensors)
 }
 
-/// A tensor that was made in a failed capture has no memory to free. cudarc keeps that error for
-/// its next call, which would be the user's.
-pub(crate) fn forget_failed_frees(device: &Device) {
-    if let Device::Cuda(device) = device {
-        _ = device.cuda_stream().context().check_err();
-    }
+/// The moment at which this thread's work so far has ended, if `device` is a CUDA device.
+pub(crate) fn end_of_stream(device: &Device) -> Result<Option<Timepoint>> {
+    let Device::Cuda(cuda) = device else { return Ok(None) };
+    let queue = hal_device(device)?.queue(0);
+    // SAFETY: we hold the stream, which is of the queue's GPU.
+    let end = eagerly(|| unsafe { interop::import_stream(&queue, raw_stream(cuda)) });
+    end.map(Some).map_err(Error::wrap)
+}
+
+/// Makes this thread's later work wait for `point`.
+pub(crate) fn follow(device: &Device, point: &Timepoint) -> Result<()> {
+    let (queue, stream) = (hal_device(device)?.queue(0), raw_stream(device.as_cuda_device()?));
+    // SAFETY: we hold the stream.
+    eagerly(|| unsafe { interop::export_to_stream(&queue, point, stream) }).map_err(Error::wrap)
 }
 
 fn ordinal(device: &CudaDevice) -> usize {

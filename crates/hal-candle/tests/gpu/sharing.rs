@@ -1,25 +1,23 @@
-//! Recordings and tensors beside hal-core's queues, buffers and traces.
+//! Deferred work and tensors beside hal-core's queues, buffers and traces.
 
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Duration;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use hal_candle::{BorrowedTensor, Options, hal_device, record, to_buffer};
+use hal_candle::{BorrowedTensor, Graphs, hal_device, record, to_buffer};
+use hal_core::MemoryKind;
 use hal_core::trace::{self, Event, Level, Sink};
-use hal_core::{MemoryKind, Semaphore};
 
-use crate::suite::{assert_error, assert_works, list, random, values};
+use crate::suite::{assert_error, assert_same_bits, assert_works, list, random, values};
 
 list! {
     a_tensor_becomes_a_buffer_over_the_same_memory,
     a_buffer_keeps_its_tensor_alive,
     a_buffer_is_lent_as_a_tensor_and_given_back,
     memory_that_does_not_fit_is_refused,
-    a_replay_takes_its_turn_on_a_queue,
-    a_replay_is_traced_by_its_name,
-    a_recording_outlives_a_trim,
+    a_trace_has_candles_kernels_by_name,
+    a_queue_takes_its_turn_inside_a_call,
 }
 
 fn a_tensor_becomes_a_buffer_over_the_same_memory(device: &Device) -> Result<()> {
@@ -79,26 +77,6 @@ fn memory_that_does_not_fit_is_refused(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// The queue is held, so the replay has not even been launched when `send` returns.
-fn a_replay_takes_its_turn_on_a_queue(device: &Device) -> Result<()> {
-    let queue = hal_device(device)?.queue(1);
-    let scale = Tensor::new(&[1f32], device)?;
-    // SAFETY: the queue orders the fill and the replay, and no eager work overlaps with them.
-    let buffer = unsafe { to_buffer(&queue, &scale) }?;
-    let x = Tensor::new(&[5f32], device)?;
-    let mut forward = Options::new().queue(&queue).record(device, [&x], move |[x]| x * &scale)?;
-
-    let gate = Semaphore::new();
-    queue.fill(&buffer, 3f32.to_bits()).after(&gate.at(1)).send()?;
-    let call = forward.send([&x])?;
-    let opener = thread::spawn(move || {
-        thread::sleep(Duration::from_millis(20));
-        gate.signal(1)
-    });
-    assert_eq!(values(&call.outputs()?)?, [15.]);
-    Ok(opener.join().unwrap()?)
-}
-
 #[derive(Default)]
 struct ZoneNames(Mutex<Vec<String>>);
 
@@ -110,27 +88,34 @@ impl Sink for ZoneNames {
     }
 }
 
-fn a_replay_is_traced_by_its_name(device: &Device) -> Result<()> {
+fn a_trace_has_candles_kernels_by_name(device: &Device) -> Result<()> {
+    let x = random(1, (64, 64), device)?.to_dtype(DType::BF16)?;
+    let forward = || x.t()?.neg()?.matmul(&x)?.tanh();
+    let mut graphs = Graphs::new(device)?;
     let names = Arc::new(ZoneNames::default());
     let _tracing = trace::install(names.clone(), Level::Commands)?;
-    let queue = hal_device(device)?.queue(0);
-    let x = Tensor::new(&[5f32], device)?;
-    let mut negate =
-        Options::new().name("negate").queue(&queue).record(device, [&x], |[x]| x.neg())?;
     for _ in 0..2 {
-        assert_eq!(values(&pollster::block_on(negate.send([&x])?)?)?, [-5.]);
+        assert_same_bits(&graphs.run(forward)?, &forward()?);
     }
-    queue.barrier().send()?.wait()?;
-    assert_eq!(names.0.lock().unwrap().iter().filter(|name| *name == "negate").count(), 2);
+    hal_device(device)?.queue(0).barrier().send()?.wait()?;
+    let names = names.0.lock().unwrap();
+    let count = |name| names.iter().filter(|it| *it == name).count();
+    assert_eq!([count("uneg_bf16"), count("utanh_bf16")], [2, 2], "{names:?}");
     Ok(())
 }
 
-fn a_recording_outlives_a_trim(device: &Device) -> Result<()> {
-    let x = random(1, (512, 512), device)?;
-    let mut forward = record(device, [&x], |[x]| x.exp()?.matmul(x)?.tanh())?;
-    for _ in 0..2 {
-        forward.check([&x])?;
-        hal_device(device)?.trim()?;
-    }
+fn a_queue_takes_its_turn_inside_a_call(device: &Device) -> Result<()> {
+    let queue = hal_device(device)?.queue(0);
+    let copy = queue.device().allocate(8)?;
+    let x = Tensor::new(&[2f32, 3.], device)?;
+    let result = Graphs::new(device)?.run(|| {
+        // SAFETY: the queue and the stream each wait for the other, and no view is made.
+        unsafe {
+            let squares = to_buffer(&queue, &x.sqr()?)?;
+            queue.copy(&squares, &copy).send().and_then(|it| it.wait()).unwrap();
+            BorrowedTensor::new(&queue, &copy, 2, DType::F32, device)?.neg()
+        }
+    })?;
+    assert_eq!(values(&result)?, [-4., -9.]);
     Ok(())
 }

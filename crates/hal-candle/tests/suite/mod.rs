@@ -1,15 +1,17 @@
 //! What must hold on every device.
 
-mod calls;
-pub(crate) mod networks;
-mod state;
+mod closures;
+mod programs;
+mod recordings;
 mod weights;
 
 use std::fmt::Display;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Shape, Tensor};
+use hal_candle::Counters;
 use libtest_mimic::Failed;
+use models::Runner;
 
 pub(crate) struct Test {
     pub(crate) path: &'static str,
@@ -39,7 +41,7 @@ macro_rules! list {
 pub(crate) use list;
 
 pub(crate) fn tests() -> impl Iterator<Item = &'static Test> {
-    [calls::TESTS, state::TESTS, weights::TESTS, networks::TESTS].into_iter().flatten()
+    [closures::TESTS, programs::TESTS, recordings::TESTS, weights::TESTS].into_iter().flatten()
 }
 
 /// Seeded `f32` values about zero.
@@ -68,24 +70,33 @@ pub(crate) fn assert_same_bits(actual: &Tensor, expected: &Tensor) {
 }
 
 #[track_caller]
-pub(crate) fn assert_close(actual: &Tensor, expected: &Tensor, tolerance: f32) {
-    assert_eq!(actual.dims(), expected.dims());
-    for (actual, expected) in values(actual).unwrap().into_iter().zip(values(expected).unwrap()) {
-        assert!((actual - expected).abs() <= tolerance, "{actual} is not {expected}");
-    }
-}
-
-#[track_caller]
 pub(crate) fn assert_error<T>(result: Result<T, impl Display>, mentions: &[&str]) {
     let text = result.err().expect("it should have failed").to_string();
     assert!(mentions.iter().all(|words| text.contains(words)), "{mentions:?} are not in: {text}");
 }
 
-/// Checks that `device` runs eager work, and records and replays.
+/// Checks that `device` runs eager work, and deferred work.
 pub(crate) fn assert_works(device: &Device) -> Result<()> {
     let x = Tensor::new(&[[1f32, 2.], [3., 4.]], device)?;
     assert_eq!(values(&x.matmul(&x)?)?, [7., 10., 15., 22.]);
     let mut square = hal_candle::record(device, [&x], |[x]| x.matmul(x))?;
     assert_eq!(values(&square.call([&x.t()?])?)?, [7., 15., 10., 22.]);
     Ok(())
+}
+
+/// Runs `program` eagerly and then through graphs, and checks that its results have the same bits.
+#[track_caller]
+pub(crate) fn assert_same_as_eager(
+    device: &Device,
+    program: impl Fn(&mut Runner) -> Result<Vec<Tensor>>,
+) -> Result<Counters> {
+    let mut runners = [Runner::EAGER, Runner::deferred(device)?];
+    let (expected, actual) = (program(&mut runners[0])?, program(&mut runners[1])?);
+    assert!(!expected.is_empty() && actual.len() == expected.len());
+    actual.iter().zip(&expected).for_each(|(actual, expected)| assert_same_bits(actual, expected));
+    let counters = runners[1].0.as_ref().unwrap().counters();
+    println!("{counters}");
+    assert_eq!(counters.kernels > 0, device.is_cuda());
+    assert!(!counters.eager.contains_key("a graph could not be built"));
+    Ok(counters)
 }

@@ -1,15 +1,13 @@
-//! Inputs, outputs, shapes and errors.
+//! `record`, `call` and `send`.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 use anyhow::Result;
-use candle_core::{DType, Device, Tensor, Var, bail};
-use hal_candle::{Options, record};
+use candle_core::{DType, Device, Tensor, Var};
+use hal_candle::record;
 
-use super::{assert_error, assert_same_bits, assert_works, list, random, values};
+use super::{assert_same_bits, assert_works, list, random, values};
 
 list! {
     several_inputs_give_several_outputs,
@@ -18,14 +16,10 @@ list! {
     inputs_and_outputs_may_be_views,
     inputs_may_be_of_any_type_or_empty,
     results_have_no_gradients,
-    the_closure_cannot_change_the_callers_input,
-    a_wrong_input_is_named_and_nothing_is_lost,
-    new_shapes_are_recorded_and_the_least_used_is_dropped,
-    the_closure_runs_as_often_as_the_docs_say,
     calls_can_be_awaited_or_dropped,
     a_recording_moves_between_threads,
-    the_closures_error_or_panic_reaches_the_caller,
     dropping_a_recording_drops_its_closure,
+    only_a_call_runs_the_closure_and_it_may_have_any_shape,
 }
 
 fn several_inputs_give_several_outputs(device: &Device) -> Result<()> {
@@ -38,7 +32,6 @@ fn several_inputs_give_several_outputs(device: &Device) -> Result<()> {
         let actual: [Tensor; 3] = forward.call(inputs.each_ref())?.into();
         let expected: [Tensor; 3] = model(inputs.each_ref())?.into();
         actual.iter().zip(&expected).for_each(|(a, b)| assert_same_bits(a, b));
-        forward.check(inputs.each_ref())?;
     }
     Ok(())
 }
@@ -106,63 +99,6 @@ fn results_have_no_gradients(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn the_closure_cannot_change_the_callers_input(device: &Device) -> Result<()> {
-    let x = Tensor::new(&[1f32, 2.], device)?;
-    let mut forward = record(device, [&x], |[x]| x.slice_set(&x.neg()?, 0, 0).map(|()| x.clone()))?;
-    assert_eq!(values(&forward.call([&x])?)?, [-1., -2.]);
-    assert_eq!(values(&x)?, [1., 2.]);
-    Ok(())
-}
-
-fn a_wrong_input_is_named_and_nothing_is_lost(device: &Device) -> Result<()> {
-    let x = Tensor::new(&[1f32, 2.], device)?;
-    let options = Options::new().name("sum").input_names(["ids", "mask"]);
-    let mut sum = options.record(device, [&x, &x], |[a, b]| a + b)?;
-    let shape = ["input 1 (\"mask\") of \"sum\"", "shape [2, 1]", "with [2]"];
-    assert_error(sum.call([&x, &x.unsqueeze(1)?]), &shape);
-    assert_error(sum.call([&x.to_dtype(DType::F64)?, &x]), &["input 0 (\"ids\")", "F64", "F32"]);
-    if device.is_cuda() {
-        assert_error(sum.call([&x, &x.to_device(&Device::Cpu)?]), &["\"mask\"", "is on Cpu"]);
-    }
-    assert_eq!(values(&sum.call([&x, &x])?)?, [2., 4.]);
-    Ok(())
-}
-
-fn new_shapes_are_recorded_and_the_least_used_is_dropped(device: &Device) -> Result<()> {
-    let model = |[x]: [&Tensor; 1]| x.matmul(&x.t()?)?.broadcast_add(&x.sum_all()?);
-    let first = random(0, (1, 8), device)?;
-    let mut forward = Options::new().shapes(2).record(device, [&first], model)?;
-    let turns = [(2, [1, 2]), (1, [2, 1]), (3, [1, 3]), (3, [1, 3]), (2, [3, 2]), (3, [2, 3])];
-    for (seed, (rows, kept)) in turns.into_iter().enumerate() {
-        let x = random(seed, (rows, 8), device)?;
-        assert_same_bits(&forward.call([&x])?, &model([&x])?);
-        assert_eq!(forward.shapes().map(|[shape]| shape.dims()[0]).collect::<Vec<_>>(), kept);
-    }
-    // A shape that the closure refuses costs no recording its place.
-    assert_error(forward.call([&first.flatten_all()?]), &["rank"]);
-    assert_eq!(forward.shapes().count(), 2);
-    forward.check([&first])?;
-    assert_error(Options::new().shapes(0).record(device, [&first], model), &["at least one"]);
-    Ok(())
-}
-
-fn the_closure_runs_as_often_as_the_docs_say(device: &Device) -> Result<()> {
-    let runs = Arc::new(AtomicUsize::new(0));
-    let counter = runs.clone();
-    let x = random(1, 4, device)?;
-    let mut forward = record(device, [&x], move |[x]| {
-        counter.fetch_add(1, Relaxed);
-        x.neg()
-    })?;
-    let recording = runs.swap(0, Relaxed);
-    forward.call([&x])?;
-    let calling = runs.swap(0, Relaxed);
-    forward.check([&x])?;
-    let expected = if device.is_cuda() { [2, 0, 1] } else { [1, 1, 2] };
-    assert_eq!([recording, calling, runs.load(Relaxed)], expected);
-    Ok(())
-}
-
 fn calls_can_be_awaited_or_dropped(device: &Device) -> Result<()> {
     let x = Tensor::new(3f32, device)?;
     let mut square = record(device, [&x], |[x]| x.sqr())?;
@@ -177,7 +113,6 @@ fn calls_can_be_awaited_or_dropped(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// The closure uploads, so the graph depends on a cache that candle keeps for each thread.
 fn a_recording_moves_between_threads(device: &Device) -> Result<()> {
     let model = |[x]: [&Tensor; 1]| x + Tensor::new(&[10f32, 20.], x.device())?;
     let make = || record(device, [&Tensor::zeros(2, DType::F32, device)?], model);
@@ -191,27 +126,6 @@ fn a_recording_moves_between_threads(device: &Device) -> Result<()> {
     assert_works(device)
 }
 
-fn the_closures_error_or_panic_reaches_the_caller(device: &Device) -> Result<()> {
-    let x = random(1, 4, device)?;
-    // On a GPU the second run is the capture.
-    for bad_run in 1..=if device.is_cuda() { 2 } else { 1 } {
-        let failing = |fail: fn() -> candle_core::Result<()>| {
-            let mut runs = 0;
-            record(device, [&x], move |[x]| {
-                let y = x.exp()?;
-                runs += 1;
-                if runs == bad_run { fail().map(|()| y) } else { Ok(y) }
-            })
-        };
-        assert_error(failing(|| bail!("not today")), &["not today"]);
-        assert_works(device)?;
-        let panic = catch_unwind(AssertUnwindSafe(|| failing(|| panic!("on purpose"))));
-        assert_eq!(panic.unwrap_err().downcast_ref(), Some(&"on purpose"));
-        assert_works(device)?;
-    }
-    Ok(())
-}
-
 fn dropping_a_recording_drops_its_closure(device: &Device) -> Result<()> {
     let weights = Arc::new(Tensor::new(&[2f32], device)?);
     let weak = Arc::downgrade(&weights);
@@ -222,5 +136,18 @@ fn dropping_a_recording_drops_its_closure(device: &Device) -> Result<()> {
     drop(forward);
     assert_eq!(weak.strong_count(), 0);
     assert_eq!(values(&output)?, [8.]);
+    Ok(())
+}
+
+fn only_a_call_runs_the_closure_and_it_may_have_any_shape(device: &Device) -> Result<()> {
+    let (total, mut runs) = (Tensor::zeros(1, DType::F32, device)?, 0.);
+    let mut add = record(device, [&random(1, 9, device)?], move |[x]| {
+        runs += 1.;
+        total.slice_set(&((&total + x.sum_keepdim(0)?)? + runs)?, 0, 0)?;
+        Ok(total.clone())
+    })?;
+    let first = add.call([&Tensor::new(&[10f32], device)?])?;
+    let second = add.call([&Tensor::new(&[20f32, 30.], device)?])?;
+    assert_eq!([values(&first)?, values(&second)?], [[11.], [63.]]);
     Ok(())
 }
