@@ -6,7 +6,7 @@ pub(super) const LAUNCHER: &str =
     "compute-sanitizer --leak-check full --report-api-errors no --error-exitcode 86";
 
 /// Parts of the names of tests that time or count much work.
-const MEASURING: &[&str] = &["a_known_duration", "two_hundred_thousand_zones"];
+const MEASURING: &[&str] = &["a_known_duration", "two_hundred_thousand_zones", "long_running"];
 
 /// Why `test` does not run under it, if it does not.
 pub(super) fn exemption(phase: Phase, test: &str) -> Option<&'static str> {
