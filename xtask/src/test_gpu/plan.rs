@@ -96,8 +96,10 @@ pub(super) fn phases(bundle: &Path, args: &Args) -> Result<BTreeMap<Phase, Vec<J
                 }
             }
             for ((phase, _, skip), tests) in groups {
-                let launcher =
-                    sanitizer::LAUNCHER.split(' ').filter(|_| args.sanitize).map(Into::into);
+                // candle's scratch memory and hal-candle's device last as long as the process.
+                let leaks = sanitizer::LEAK_CHECK.into_iter().filter(|_| binary != CANDLE);
+                let launcher = sanitizer::LAUNCHER.split(' ').chain(leaks);
+                let launcher = launcher.filter(|_| args.sanitize).map(Into::into);
                 let mut env = settings(shard as u64, args.sanitize)?;
                 env.push(("HAL_TEST_DEVICE", device.clone().into()));
                 env.push(("HAL_TEST_EXAMPLES", examples.clone().into()));

@@ -2,8 +2,8 @@
 
 use super::plan::Phase;
 
-pub(super) const LAUNCHER: &str =
-    "compute-sanitizer --leak-check full --report-api-errors no --error-exitcode 86";
+pub(super) const LAUNCHER: &str = "compute-sanitizer --report-api-errors no --error-exitcode 86";
+pub(super) const LEAK_CHECK: [&str; 2] = ["--leak-check", "full"];
 
 /// Parts of the names of tests that time or count much work.
 const MEASURING: &[&str] = &["a_known_duration", "two_hundred_thousand_zones", "long_running"];
