@@ -103,7 +103,9 @@ fn turn(model: &Model, mut runner: Runner, device: &Device) -> Result<Turn> {
     let mut generated = model.generate(&mut runner, &random_ids(1, (1, TOKENS), device)?);
     let mut tokens = Vec::new();
     let mut take = |count| {
-        time(|| generated.by_ref().take(count).try_for_each(|token| Ok(tokens.push(token?))))
+        time(|| {
+            Ok(generated.by_ref().take(count).try_for_each(|it| it.map(|it| tokens.push(it)))?)
+        })
     };
     let (_, first) = (take(1)?, take(TOKENS)?);
     let timed = take(TOKENS)?;

@@ -15,8 +15,8 @@ list! {
     memory_that_a_call_frees_is_reused_in_it,
 }
 
-/// What may be used beyond 1.25 times eager's peak, but for the graphs themselves.
-const ALLOWANCE: u64 = (256 + 64 + 96) << 20;
+/// What may be used beyond 1.25 times eager's peak, but for the graphs and cuBLAS's handle.
+const ALLOWANCE: u64 = (320 + 32) << 20;
 
 fn model(device: &Device) -> Result<Model> {
     let sizes = Sizes { layers: 2, vocabulary: 256, ..Sizes::QWEN3_600M };

@@ -10,6 +10,7 @@ use crate::suite::{assert_same_bits, assert_works, list, random, values};
 
 list! {
     threads_defer_at_the_same_time,
+    threads_that_are_made_to_run_eagerly_share_no_workspace,
     a_thread_runs_eagerly_beside_calls,
     a_thread_waits_for_the_gpu_beside_calls,
     a_closure_may_wait_for_an_eager_thread,
@@ -54,6 +55,18 @@ fn threads_defer_at_the_same_time(device: &Device) -> Result<()> {
         }
     });
     Ok(())
+}
+
+/// Nothing is deferred while this thread waits for the GPU, which it does again and again.
+fn threads_that_are_made_to_run_eagerly_share_no_workspace(device: &Device) -> Result<()> {
+    let context = device.as_cuda_device()?.cuda_stream().context().clone();
+    thread::scope(|scope| {
+        let others = scope.spawn(|| threads_defer_at_the_same_time(device));
+        while !others.is_finished() {
+            context.synchronize()?;
+        }
+        others.join().unwrap()
+    })
 }
 
 /// Makes calls on this thread for as long as `other` runs on another.

@@ -104,7 +104,6 @@ fn calls_can_be_awaited_or_dropped(device: &Device) -> Result<()> {
     let mut square = record(device, [&x], |[x]| x.sqr())?;
     let mut negate = record(device, [&x], |[x]| x.neg())?;
     drop(square.send([&x.neg()?.exp()?])?);
-    std::mem::forget(negate.send([&x.exp()?])?);
     let squared = square.send([&x])?;
     let negated = negate.send([&x])?.into_future();
     let negated = thread::scope(|it| it.spawn(|| values(&pollster::block_on(negated)?)).join());

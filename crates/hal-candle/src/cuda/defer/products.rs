@@ -1,17 +1,20 @@
 //! cuBLAS's matrix products, as kernels that can be listed.
 //!
 //! A product is captured once for each set of arguments, on a handle of our own, since a capture
-//! needs a workspace that stays where it is.
+//! needs a workspace that stays where it is. One that runs eagerly uses that handle too: candle's has
+//! one workspace for all threads, whose products would overwrite each other's partial sums.
 
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 use std::{env, mem};
 
 use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::cublas::result::CublasError;
 use candle_core::cuda::cudarc::cublas::{CudaBlas, sys};
 use candle_core::cuda::cudarc::driver::{CudaSlice, DevicePtr};
 use candle_core::{CudaDevice, Error, Result};
 use cuda_hal::Context;
+use cuda_hal::sys::CUstream;
 
 use super::capture::Capture;
 use super::driver::{STREAM, SUCCESS, Stream, new_stream};
@@ -51,9 +54,10 @@ pub(super) struct Matrix {
 
 pub(super) struct Products {
     blas: CudaBlas,
-    /// That of `blas`. Nothing ever runs on it.
+    /// The handle's stream, on which products are captured. Nothing ever runs on it.
     stream: Stream,
-    _workspace: CudaSlice<u8>,
+    /// With its address.
+    workspace: (CudaSlice<u8>, u64),
     /// `None` stands for a product that cannot be listed.
     recent: Map<Product, Option<Arc<Kernels>>>,
     older: Map<Product, Option<Arc<Kernels>>>,
@@ -61,19 +65,17 @@ pub(super) struct Products {
 
 impl Products {
     pub(super) fn new(device: &CudaDevice, context: &Context) -> Result<Self> {
-        let candles = device.cuda_stream().context().clone();
+        let (generation, _) = device.cuda_stream().context().compute_capability().w()?;
         // As large as cuBLAS's own, so that it picks the same kernels and gives the same bits.
-        let size = if candles.compute_capability().w()?.0 >= 9 { 32 << 20 } else { 4 << 20 };
+        let size = if generation >= 9 { 32 << 20 } else { 4 << 20 };
         // SAFETY: cuBLAS writes it before reading it.
         let workspace = unsafe { device.alloc::<u8>(size) }?;
-        let address = workspace.device_ptr(workspace.stream()).0 as *mut c_void;
+        let address = workspace.device_ptr(workspace.stream()).0;
         let stream = context.with(|| new_stream(context)).map_err(Error::wrap)?;
-        // SAFETY: the stream outlives the handle.
-        let blas = CudaBlas::new(unsafe { candles.wrap_borrowed_stream(stream.raw.cast()) }).w()?;
-        // SAFETY: the workspace outlives the handle.
-        unsafe { sys::cublasSetWorkspace_v2(*blas.handle(), address, size) }.result().w()?;
+        let blas = CudaBlas::new(device.cuda_stream()).w()?;
         let (recent, older) = Default::default();
-        Ok(Self { blas, stream, _workspace: workspace, recent, older })
+        let products = Self { blas, stream, workspace: (workspace, address), recent, older };
+        products.set_stream(products.stream.raw).w().map(|()| products)
     }
 
     /// What `product` launches. `None` if cuBLAS refuses it, or needs more than kernels.
@@ -106,6 +108,27 @@ impl Products {
         }
         self.recent.insert(product.clone(), kernels.clone());
         kernels
+    }
+
+    /// Puts `product` on this thread's stream, and returns cuBLAS's status.
+    ///
+    /// # Safety
+    ///
+    /// The product's arguments are valid, and the stream follows all earlier uses of the workspace.
+    pub(super) unsafe fn run(&self, product: &Product) -> Option<c_int> {
+        // SAFETY: the caller's contract is the same.
+        let status = self.set_stream(STREAM).ok().and_then(|()| unsafe { self.enqueue(product) });
+        _ = self.set_stream(self.stream.raw);
+        status
+    }
+
+    fn set_stream(&self, stream: CUstream) -> std::result::Result<(), CublasError> {
+        let (handle, (workspace, address)) = (*self.blas.handle(), &self.workspace);
+        // SAFETY: both streams and the workspace outlive the handle.
+        unsafe {
+            sys::cublasSetStream_v2(handle, stream.cast()).result()?; // It resets the workspace.
+            sys::cublasSetWorkspace_v2(handle, *address as *mut c_void, workspace.len()).result()
+        }
     }
 
     /// Calls cuBLAS, and returns its status.

@@ -212,14 +212,19 @@ stand_ins! {
         b: u64, b_type: c_int, ldb: c_int, b_stride: i64,
         beta: *const c_void, c: u64, c_type: c_int, ldc: c_int, c_stride: i64,
         batch: c_int, compute_type: c_int, algorithm: c_int
-    ) => list!(products::stream_of(handle), |list| {
-        products::is_like_ours(handle).then_some(())?;
-        let scales = products::read_scales([alpha, beta], c_type, compute_type)?;
-        let matrices = [(a, a_type, lda, a_stride), (b, b_type, ldb, b_stride), (c, c_type, ldc, c_stride)]
-            .map(|(address, data_type, leading, stride)| Matrix { address, data_type, leading, stride });
-        let (transposes, sizes) = ([transpose_a, transpose_b], [m, n, k]);
-        list.multiply(&Product { transposes, sizes, scales, matrices, batch, compute_type, algorithm })
-    });
+    ) => {
+        let multiply = |list: &mut List| {
+            products::is_like_ours(handle).then_some(())?;
+            let scales = products::read_scales([alpha, beta], c_type, compute_type)?;
+            let matrices = [(a, a_type, lda, a_stride), (b, b_type, ldb, b_stride), (c, c_type, ldc, c_stride)]
+                .map(|(address, data_type, leading, stride)| Matrix { address, data_type, leading, stride });
+            let (transposes, sizes) = ([transpose_a, transpose_b], [m, n, k]);
+            let product = Product { transposes, sizes, scales, matrices, batch, compute_type, algorithm };
+            let listed = list.offer(STREAM, |list| list.multiply(&product));
+            listed.map(|()| SUCCESS).or_else(|| list.multiply_eagerly(&product))
+        };
+        if let Some(status) = with_list(multiply).flatten() { return status } else { blas(handle) }
+    };
 
     // Memory.
     cuMemAllocAsync(address: *mut u64, len, stream) =>
@@ -231,10 +236,10 @@ stand_ins! {
     };
     cudaFreeAsync(address: u64, stream) => { threads::before_free(address); Uses(stream) };
     cudaFreeAsync_ptsz(address: u64, stream) => { threads::before_free(address); Uses(ptsz(stream)) };
-    cuMemFree_v2(address: u64) => { threads::before_free(address); Uses(SOME_STREAM) };
-    cudaFree(address: u64) => { threads::before_free(address); Uses(SOME_STREAM) };
-    cuMemFreeHost(address) => Uses(SOME_STREAM);
-    cudaFreeHost(address) => Uses(SOME_STREAM);
+    cuMemFree_v2(address: u64) => { threads::before_free(address); AwaitsGpu };
+    cudaFree(address: u64) => { threads::before_free(address); AwaitsGpu };
+    cuMemFreeHost(address) => AwaitsGpu;
+    cudaFreeHost(address) => AwaitsGpu;
     cuMemAllocFromPoolAsync(address, len, pool, stream) => Uses(stream);
     cudaMallocAsync(address, len, stream) => Uses(stream);
     cudaMallocAsync_ptsz(address, len, stream) => Uses(ptsz(stream));
@@ -320,7 +325,7 @@ stand_ins! {
     ) => blas(handle);
 
     // cuRAND. A generator waits for the GPU at its first use after seeding.
-    curandDestroyGenerator(generator) => Uses(SOME_STREAM);
+    curandDestroyGenerator(generator) => AwaitsGpu;
     curandGenerate(generator, to, count) => AwaitsGpu;
     curandGenerateLongLong(generator, to, count) => AwaitsGpu;
     curandGenerateUniform(generator, to, count) => AwaitsGpu;

@@ -1,6 +1,6 @@
 //! Taking the closure's CUDA calls. Each method returns `None` if its call must run eagerly instead.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 
 use cuda_hal::sys::{CUmodule, CUstream};
 
@@ -123,6 +123,20 @@ impl List {
             self.add_accesses(&[Read(a), Read(b), Write(c), Write(Segment::WORKSPACE)]);
         }
         self.end_kernels()
+    }
+
+    /// Runs a product on this thread's stream now, and returns cuBLAS's status.
+    ///
+    /// # Safety
+    ///
+    /// The product's arguments are valid.
+    pub(crate) unsafe fn multiply_eagerly(&mut self, product: &Product) -> Option<c_int> {
+        self.flush();
+        // Somebody else's graph could outlive our workspace.
+        (driver::is_current(&self.context) && !driver::is_capturing(&self.context)).then_some(())?;
+        // SAFETY: the caller vouches for the product, and the stream follows all deferred work.
+        let status = unsafe { self.products.run(product) };
+        status.inspect(|_| self.counters.count_eager("cublasGemmStridedBatchedEx"))
     }
 
     /// # Safety
