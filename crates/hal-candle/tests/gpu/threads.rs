@@ -1,5 +1,6 @@
 //! Other threads, beside a call and inside it.
 
+use std::sync::Barrier;
 use std::thread;
 
 use anyhow::Result;
@@ -11,6 +12,7 @@ use crate::suite::{assert_same_bits, assert_works, list, random, values};
 list! {
     threads_defer_at_the_same_time,
     threads_that_are_made_to_run_eagerly_share_no_workspace,
+    threads_may_be_the_first_to_use_a_module,
     a_thread_runs_eagerly_beside_calls,
     a_thread_waits_for_the_gpu_beside_calls,
     a_closure_may_wait_for_an_eager_thread,
@@ -67,6 +69,20 @@ fn threads_that_are_made_to_run_eagerly_share_no_workspace(device: &Device) -> R
         }
         others.join().unwrap()
     })
+}
+
+/// candle lets each of them load the module, and unloads all copies but one under its lock.
+fn threads_may_be_the_first_to_use_a_module(device: &Device) -> Result<()> {
+    let start = Barrier::new(4);
+    let first_call = || {
+        let (mut graphs, x) = (Graphs::new(device), Tensor::new(&[3f32], device));
+        start.wait();
+        let (graphs, x) = (graphs.as_mut().unwrap(), x.unwrap());
+        let result = graphs.run(|| (x.sqr()? + &x)?.affine(2., 1.)?.sum_keepdim(0)).unwrap();
+        assert_eq!(values(&result).unwrap(), [25.]);
+    };
+    thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(first_call)));
+    Ok(())
 }
 
 /// Makes calls on this thread for as long as `other` runs on another.

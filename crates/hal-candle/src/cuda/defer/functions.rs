@@ -6,7 +6,6 @@ use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::SeqCst;
 
-use candle_core::CudaDevice;
 use cuda_hal::Context;
 use cuda_hal::sys::{CUfunction, CUfunction_attribute as Attribute, CUmodule};
 
@@ -75,13 +74,12 @@ impl Functions {
     pub(super) unsafe fn accept(
         &mut self,
         context: &Context,
-        device: &CudaDevice,
         launch: &Launch,
     ) -> Option<&Function> {
         self.forget_unloaded();
         // SAFETY: the caller's contract is the same.
         unsafe {
-            let new = || Some(Function::new(context, device, launch.target.function()?));
+            let new = || Some(Function::new(context, launch.target.function()?));
             let function = self.known.entry(launch.target).or_insert_with(new).as_mut()?;
             function.accepts(context, launch).then_some(function)
         }
@@ -139,13 +137,13 @@ impl Function {
     /// # Safety
     ///
     /// `function` is loaded.
-    unsafe fn new(context: &Context, device: &CudaDevice, function: CUfunction) -> Self {
+    unsafe fn new(context: &Context, function: CUfunction) -> Self {
         // SAFETY: the caller's contract is the same.
         unsafe {
             let most = Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK;
             let name = driver::name(context, function);
             let params = driver::params(context, function);
-            let stores = name.and_then(|name| ptx::stores(device, &name, function));
+            let stores = name.and_then(|name| ptx::stores(&name, function));
             let stores = stores.filter(|stores| stores.len() == params.len());
             let args_len = driver::packed_len(&params);
             let pointer = |offset, stores| -> Pointer {

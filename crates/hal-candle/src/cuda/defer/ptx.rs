@@ -1,12 +1,14 @@
 //! What candle's own kernels write, according to their PTX.
 
-use std::sync::{LazyLock, OnceLock};
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use candle_core::CudaDevice;
 use candle_core::cuda::kernels::{self, Module};
 use cuda_hal::image::Image;
 use cuda_hal::sys::CUfunction;
 
+use super::driver::SUCCESS;
+use super::stand_ins::next;
 use crate::plan::Map;
 
 /// candle's own kernels. They reach memory only through their parameters.
@@ -43,16 +45,40 @@ struct Entry {
     stores: OnceLock<Option<Vec<bool>>>,
 }
 
+/// Each loaded copy of those: its handle, and its index. Asking candle would take a lock that it
+/// holds while it unloads a module, which waits for the lists.
+static LOADED: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
+
+fn loaded() -> MutexGuard<'static, Vec<(usize, usize)>> {
+    LOADED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// # Safety
+///
+/// `image` is what the module was loaded from: PTX, or a binary, whose header has a zero.
+pub(super) unsafe fn note_loaded(handle: usize, image: *const c_char) {
+    // SAFETY: both kinds have a zero.
+    let text = unsafe { CStr::from_ptr(image) }.to_bytes();
+    let module = MODULES.iter().find(|module| module.ptx().as_bytes() == text);
+    loaded().extend(module.map(|module| (handle, module.index())));
+}
+
+pub(super) fn note_unloaded(handle: usize) {
+    loaded().retain(|(it, _)| *it != handle);
+}
+
 /// Whether `function` may store through each of its parameters, if it is one of candle's own.
-pub(super) fn stores(
-    device: &CudaDevice,
-    name: &str,
-    function: CUfunction,
-) -> Option<&'static [bool]> {
+///
+/// # Safety
+///
+/// `function` is loaded.
+pub(super) unsafe fn stores(name: &str, function: CUfunction) -> Option<&'static [bool]> {
     let entry = ENTRIES.get(name)?;
     // A custom op may have the name of one of candle's.
-    let candles = device.get_or_load_func(name, entry.module).ok()?;
-    (candles.cu_function().cast() == function).then_some(())?;
+    let (module_of, mut module) = (next!(cuFuncGetModule(&mut usize, CUfunction) -> c_int)?, 0);
+    // SAFETY: the caller vouches for the function.
+    let is_found = unsafe { module_of(&mut module, function) } == SUCCESS;
+    (is_found && loaded().contains(&(module, entry.module.index()))).then_some(())?;
     entry.stores.get_or_init(|| entry.read()).as_deref()
 }
 

@@ -17,7 +17,7 @@ use super::functions::Launch;
 use super::functions::Target::{self, Function, Kernel, Symbol};
 use super::products::{self, Matrix, Product};
 use super::threads::{self, without_captures};
-use super::{List, UNLOADS, events, with_events, with_list};
+use super::{List, UNLOADS, events, ptx, with_events, with_list};
 
 /// The error that the driver and the runtime call "unknown".
 const FAILED: c_int = 999;
@@ -106,7 +106,9 @@ fn pass(name: &'static str, effect: Effect, call: impl FnOnce() -> c_int) -> c_i
 macro_rules! stand_ins {
     ($($name:ident($($param:ident $(: $type:ty)?),*) => $body:expr;)*) => {
         $(
-            #[allow(non_snake_case, unused_unsafe, reason = "it is CUDA's name, and most bodies are safe")]
+            #[allow(non_snake_case, reason = "it is CUDA's name")]
+            #[allow(unused_unsafe, unused_variables, unreachable_code, reason = "bodies differ")]
+            #[allow(clippy::diverging_sub_expression, reason = "a body may always return")]
             #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
             unsafe extern "C" fn $name($($param: word_or!($($type)?)),*) -> c_int {
                 // SAFETY: the caller keeps the contract of the real function.
@@ -291,12 +293,18 @@ stand_ins! {
 
     // Code. Loading it may take seconds, for which no capture should stay open.
     cuModuleLoad(module, path) => Uses(SOME_STREAM);
-    cuModuleLoadData(module, image) => Uses(SOME_STREAM);
+    cuModuleLoadData(module: *mut usize, image: *const c_char) => {
+        let real = next!(cuModuleLoadData(*mut usize, *const c_char) -> c_int);
+        let load = || real.map_or(FAILED, |it| it(module, image));
+        let code = pass("cuModuleLoadData", Uses(SOME_STREAM), load);
+        if code == SUCCESS { ptx::note_loaded(module.read(), image) }
+        return code
+    };
     cuModuleGetFunction(function: *mut usize, module: CUmodule, name: *const c_char) => {
         let found = with_list(|list| list.find_function(module, CStr::from_ptr(name))).flatten();
         if found.map(|it| function.write(it)).is_some() { return SUCCESS } else { Nothing }
     };
-    cuModuleUnload(module) => Unloads;
+    cuModuleUnload(module) => { ptx::note_unloaded(module); Unloads };
     cuLibraryUnload(library) => Unloads;
     cuFuncSetAttribute(function, attribute, value) => Uses(SOME_STREAM);
 

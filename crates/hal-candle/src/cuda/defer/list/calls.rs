@@ -84,7 +84,7 @@ impl List {
         self.begin_kernels()?;
         // SAFETY: the caller vouches for the kernel and its arguments.
         let function = unsafe {
-            let function = self.functions.accept(&self.context, &self.device, launch)?;
+            let function = self.functions.accept(&self.context, launch)?;
             let (block, shared_bytes) = (launch.block, launch.shared_bytes as u32);
             let code = Code { function: function.handle, block, shared_bytes, ..Code::default() };
             let args = self.segment.kernels.push(code, launch.grid, function.args_len);
