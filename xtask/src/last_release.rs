@@ -11,7 +11,7 @@ use crate::shell::{Run, cargo, command, root, target_dir};
 const RELEASE: &str = "745519d";
 
 /// A program that names one of these need not build. CHANGELOG.md must say what to use instead.
-const BREAKS: &[&str] = &["backend::Device", "cpu_hal::record_native"];
+const BREAKS: &[&str] = &["backend::Device", "cpu_hal::record_native", "hal_candle::Options"];
 
 /// What the samples of one cargo workspace can use, besides our own crates.
 struct Workspace {

@@ -97,7 +97,7 @@ impl fmt::Debug for Function {
 /// What one call of a closure kernel is to do: its place in the grid, and the arguments.
 ///
 /// Workgroups run at the same time and all see whole buffers. Whoever
-/// [dispatches](Recorder::dispatch) the kernel promises that they do not race.
+/// [dispatches](hal_core::Recorder::dispatch) the kernel promises that they do not race.
 ///
 /// ```
 /// # fn main() -> hal_core::Result<()> {

@@ -2,18 +2,24 @@
 //!
 //! ```no_run
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! use hal_core::args;
+//! use hal_core::{In, InOut};
 //!
 //! let device = cuda_hal::open("cuda://0")?;
 //! let saxpy = device.load(&std::fs::read("saxpy.ptx")?)?.kernel("saxpy")?;
-//! let saxpy = saxpy.with_workgroup_size(256)?;
-//! let (x, y) = (device.upload(&[1.0f32; 1024])?, device.upload(&[2.0f32; 1024])?);
+//! // SAFETY: the kernel touches the first `n` elements of `x` and `y`, one in each thread.
+//! let saxpy = unsafe {
+//!     saxpy.with_workgroup_size(256)?.declare::<(f32, In<f32>, InOut<f32>, u32)>(|(_, x, y, n)| {
+//!         x.require([n])?;
+//!         y.require([n])?;
+//!         Ok([n.div_ceil(256), 1, 1])
+//!     })
+//! }?;
+//! let (x, y) = (device.array(&[1.0; 1024])?, device.array(&[2.0; 1024])?);
 //!
 //! let mut rec = device.record_reusable(); // becomes a CUDA graph
-//! // SAFETY: the kernel reads `x` and updates `y`, 1024 floats of each.
-//! unsafe { rec.dispatch(&saxpy, 4, args![3.0f32, x.read(), y.write(), 1024u32])? };
-//! device.queue(0).submit(&rec.finish()?).send()?.wait()?;
-//! assert_eq!(y.download::<f32>()?, [5.0; 1024]);
+//! rec.launch(&saxpy, (3.0, &x, &y, 1024))?;
+//! device.queue(0).submit(&rec.finish()?).send()?;
+//! assert_eq!(y.download()?, [5.0; 1024]);
 //! # Ok(()) }
 //! ```
 //!
@@ -28,14 +34,15 @@
 //! | `lanes` | 1 to 8 | 4 | streams per queue over which independent commands spread, outside graphs |
 //! | `stack_size` | bytes | the driver's, 1 KiB | each thread's stack, for kernels that recurse |
 //! | `heap_size` | bytes | the driver's, 8 MiB | the heap of kernels that call `malloc` |
-//! | `faults` | `fast`, `name` | `fast` | with `name`, a fault's error says which kernel or native operation was running, at the cost of two tiny kernels around each |
+//! | `faults` | `fast`, `name` | `fast` | a fault names a kernel of PTX in any case. With `name` it names cubins and native operations exactly too, at the cost of a tiny kernel before each |
 //!
 //! The stack and the heap belong to the whole process, so opening a device only ever raises them.
 //!
-//! With `auto`, a reusable command buffer of two or more commands becomes a graph, built at its
-//! first submission to each queue; a new binding table re-points only the nodes whose addresses
-//! changed. So does any with a loop or a branch. The rest go to streams, since building a graph costs
-//! more than launching it once. Whatever the mode, [uncaptured](NativeOp::uncaptured) operations need a stream.
+//! With `auto`, a reusable command buffer of two or more commands becomes a graph, and so does any with
+//! a loop or a branch. It is built at the first submission to each queue. New buffers or values update
+//! only the nodes that use them, and those that recur get a graph of their own. All else runs on streams,
+//! since building a graph costs more than launching once. So does a command buffer with a
+//! [`NativeOp::new`], whatever the mode.
 //!
 //! [`CommandBuffer::stats`](hal_core::CommandBuffer::stats) counts the builds. A graph is built again
 //! if memory was released (by a trim, under `pools=off`, or with the last buffer of an import) that

@@ -56,7 +56,7 @@ pub(crate) fn safetensors(bench: &Bench, report: &mut Report) -> Result<()> {
     if python::has(&["torch", "safetensors"], WORK) {
         let mut theirs = || python::ask(&format!("checkpoint {}", folder.path().display()));
         let [ours, theirs] = take_turns(3, &mut [&mut ours, &mut theirs])?;
-        report.row(WORK, ours, "Python's safetensors", theirs, Target::Faster(8.0));
+        report.row(WORK, ours, "Python's safetensors", theirs, Target::None);
     }
     Ok(bench.device.trim()?)
 }

@@ -52,7 +52,7 @@ pub(crate) fn replay(bench: &Bench, report: &mut Report) -> Result<()> {
     bench.check_words(&stream.clone_dtoh(&sum)?, total(TURNS) * KERNELS)?;
     let work = "replay 1,000 dependent kernels";
     report.row(work, ours, "raw graph", raw, Target::Within(1.02));
-    report.row(work, ours, "cudarc launch loop", cudarc, Target::Faster(4.0));
+    report.row(work, ours, "cudarc launch loop", cudarc, Target::None);
     report.row(
         "the same, with early launch",
         ours_early,

@@ -260,7 +260,9 @@ pub(crate) fn small_download(bench: &Bench, report: &mut Report) -> Result<()> {
         thread::scope(|scope| {
             let other = scope.spawn(|| (0..2).try_for_each(|_| large()));
             while !other.is_finished() {
-                times.push(time(|| Ok(anyhow::ensure!(token.download::<u32>()? == [7])))?);
+                times.push(time(|| {
+                    (token.download::<u32>()? == [7]).then_some(()).context("wrong token")
+                })?);
                 thread::sleep(Duration::from_millis(1));
             }
             other.join().expect("it does not panic")

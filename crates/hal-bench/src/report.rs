@@ -12,6 +12,7 @@ pub(crate) enum Target {
     Within(f64),
     /// At least this many times faster.
     Faster(f64),
+    /// For one, where the baseline is bound by the host and so varies with the machine.
     None,
 }
 

@@ -33,6 +33,10 @@ impl PinnedCopy {
         Ok(Self { source, target: device.allocate(Self::LEN)? })
     }
 
+    fn towards_the_host(&self) -> Self {
+        Self { source: self.target.clone(), target: self.source.clone() }
+    }
+
     pub(crate) fn time(&self, bytes: usize) -> Result<Duration> {
         let queue = self.target.device().queue(0);
         time(|| {
@@ -50,7 +54,7 @@ pub(crate) fn slices(bench: &Bench, report: &mut Report) -> Result<()> {
     let mut our_copy = vec![1u8; LEN];
     let mut raw_copy = vec![1u8; LEN];
     let pinned = PinnedCopy::new(bench)?;
-    let [upload, raw_upload, pinned_upload, download, raw_download] = compare(
+    let [upload, raw_upload, pinned_upload, download, raw_download, pinned_download] = compare(
         7,
         [
             &mut || time(|| Ok(buffers[0].upload(&source)?)),
@@ -59,19 +63,17 @@ pub(crate) fn slices(bench: &Bench, report: &mut Report) -> Result<()> {
             // Each side reads back what the other wrote.
             &mut || time(|| Ok(buffers[1].download_into(&mut our_copy)?)),
             &mut || time(|| bench.raw.download(&buffers[0], &mut raw_copy)),
+            &mut || pinned.towards_the_host().time(LEN),
         ],
     )?;
     ensure!(our_copy == source && raw_copy == source, "the bytes did not survive the trip");
-    let baseline = "the driver's pageable copy";
-    report.row("upload 512 MiB from a slice", upload, baseline, raw_upload, Target::Faster(3.0));
-    report.row("upload 512 MiB from a slice", upload, PINNED, pinned_upload, AT_THE_BUS_SPEED);
-    report.row(
-        "download 512 MiB to a slice",
-        download,
-        baseline,
-        raw_download,
-        Target::Faster(2.0),
-    );
+    for (work, ours, pageable, pinned) in [
+        ("upload 512 MiB from a slice", upload, raw_upload, pinned_upload),
+        ("download 512 MiB to a slice", download, raw_download, pinned_download),
+    ] {
+        report.row(work, ours, PINNED, pinned, AT_THE_BUS_SPEED);
+        report.row(work, ours, "the driver's pageable copy", pageable, Target::None);
+    }
     Ok(())
 }
 

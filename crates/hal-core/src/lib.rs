@@ -1,4 +1,4 @@
-//! A Vulkan-shaped compute layer: record work once, submit it to queues, order it with timelines.
+//! A compute layer for GPUs and CPUs: record work once, and submit it to queues.
 //!
 //! ```
 //! # fn main() -> hal_core::Result<()> {
@@ -22,7 +22,8 @@
 //! | context | [`Device`] |
 //! | stream | [`Queue`] |
 //! | graph | a [`CommandBuffer`] from [`Device::record_reusable`] |
-//! | launch | [`Recorder::dispatch`], [`Queue::dispatch`] |
+//! | launch | [`Recorder::launch`] of a [declared](Kernel::declare) kernel, or [`Recorder::dispatch`] |
+//! | thread block | workgroup |
 //! | event | [`Timepoint`] |
 //! | module, function | [`Executable`], [`Kernel`] |
 //!
@@ -31,15 +32,15 @@
 //! - **Handles** ([`Device`], [`Queue`], [`Buffer`], [`Executable`], [`Kernel`], [`CommandBuffer`],
 //!   [`Semaphore`], [`Channel`]) are `Clone + Send + Sync` and may be dropped in any order. Work in
 //!   flight keeps alive what it uses.
-//! - **Only foreign code and foreign memory are `unsafe`**: dispatches, host code, imports.
+//! - **Only foreign code and foreign memory are `unsafe`**: declaring or dispatching a kernel, and imports.
 //! - **Validation is always on**, and as early as the facts are known: when a command is
 //!   [recorded](Recorder), else when it is [sent](Submission::send). A refused call changes
 //!   nothing.
-//! - **Commands appear to run in program order.** Those that share no written bytes overlap, with
-//!   no barrier written. See [`Order`].
+//! - **Work appears to run in the order it was recorded and sent**, on any queue. Whatever shares no
+//!   written bytes overlaps.
 //! - **Queue operations do not wait for the device.** Each returns a [`Timepoint`], which can be
 //!   waited for, awaited, or given to another submission on any queue of any device.
-//! - **Failure spreads.** Whatever waits for failed work fails with the same [`Error`].
+//! - **Failure spreads.** Whatever waits for failed work, or reads its output, fails with the same [`Error`].
 //!
 //! [`semantics`] has all the rules. To write a backend, see [`backend`]. To see where the time goes, see [`trace`].
 

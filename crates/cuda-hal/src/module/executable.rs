@@ -190,8 +190,9 @@ impl Function {
         let mut loaded = lock(&self.module.loaded_unmarked);
         let module = match &*loaded {
             Some(module) => module,
-            // SAFETY: it is NUL-terminated PTX.
             None => {
+                // SAFETY: it is NUL-terminated PTX.
+
                 loaded.insert(Arc::new(unsafe { Module::load(self.context(), code.as_ptr()) }?))
             }
         };

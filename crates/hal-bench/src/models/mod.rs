@@ -54,7 +54,7 @@ impl Models {
         let call =
             |module: &str, flags| Call { module: module.into(), function: "main".into(), flags };
         let tiny = call("tiny", vec![self.floats(&[1024])?]);
-        self.latency(report, "one kernel, as a model", &tiny, Target::Faster(8.0))?;
+        self.latency(report, "one kernel, as a model", &tiny, Target::None)?;
         let chain = call("chain200", vec![self.floats(&[16, 128])?, self.floats(&[128, 128])?]);
         self.latency(report, "200 dependent layers", &chain, Target::Faster(1.1))?;
 

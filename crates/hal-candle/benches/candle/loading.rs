@@ -35,12 +35,6 @@ pub(crate) fn two_gibibytes(device: &Device, report: &mut Report) -> Result<()> 
 
     let [ours, stock] =
         take_turns(5, &mut [&mut || time_on(device, ours), &mut || time_on(device, stock)])?;
-    report.row(
-        "loading 2 GiB into tensors",
-        ours,
-        "candle's mapped loader",
-        stock,
-        Target::Faster(4.),
-    );
+    report.row("loading 2 GiB into tensors", ours, "candle's mapped loader", stock, Target::None);
     Ok(())
 }

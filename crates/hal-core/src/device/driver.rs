@@ -35,7 +35,7 @@ impl Driver {
     /// | `queues` | 1 to 64 | 4 | how many [queues](Device::queue) it has |
     /// | `pools` | `on`, `off` | `on` | whether freed memory is kept for reuse |
     /// | `memory_limit` | bytes | none | the most device memory it will hold |
-    /// | `after_conflicts` | `on`, `off` | `off` | whether every submission runs [after its conflicts](crate::Submission::after_conflicts) |
+    /// | `after_conflicts` | `on`, `off` | `off` | whether every submission [also follows work that waits for an unsent signal](crate::Submission::after_conflicts) |
     ///
     /// # Errors
     ///

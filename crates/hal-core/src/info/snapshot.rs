@@ -17,7 +17,7 @@ pub struct Snapshot {
     pub fault: Option<String>,
     /// Whether it has been [shut down](crate::Device::shut_down).
     pub is_shut_down: bool,
-    /// By index, the hidden one of uploads and downloads included.
+    /// By index. The one labelled "transfers" is the device's own, for uploads and downloads.
     pub queues: Vec<QueueSnapshot>,
     /// The last 16 different errors that submissions ended with, oldest first.
     pub failures: Vec<Failure>,
@@ -171,7 +171,7 @@ impl fmt::Display for Snapshot {
         }
         for Failure { submission, age, count, error } in &self.failures {
             let others =
-                (*count > 1).then(|| format!(" and {} more", count - 1)).unwrap_or_default();
+                if *count > 1 { format!(" and {} more", count - 1) } else { String::new() };
             writeln!(f, "failed {age:.1?} ago: {submission}{others}: {error}")?;
         }
         Ok(())

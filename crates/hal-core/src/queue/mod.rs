@@ -164,7 +164,6 @@ impl Queue {
     /// # Safety
     ///
     /// As for [`Recorder::dispatch`].
-
     pub unsafe fn dispatch(
         &self,
         kernel: &Kernel,

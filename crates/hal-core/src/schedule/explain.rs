@@ -78,7 +78,11 @@ impl Scheduler {
         let in_flight = pending.min(self.flight.lock().jobs.len() as u64);
         QueueSnapshot {
             index: self.index,
-            label: self.label.get().to_owned(),
+            label: self
+                .label
+                .get()
+                .to_owned()
+                .or(self.is_for_transfers().then(|| "transfers".into())),
             sent: self.sent.load(Relaxed),
             failed: self.failed.load(Relaxed),
             added_waits: self.added_waits(),

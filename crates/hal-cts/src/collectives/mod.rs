@@ -212,7 +212,10 @@ fn two_queues(channel: &Channel) -> Result<()> {
     let (device, own, count) = (channel.device(), channel.rank(), channel.count());
     device
         .queue(own as usize % 2)
-        .call(|| Ok(std::thread::sleep(std::time::Duration::from_millis(20))))
+        .call(|| {
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            Ok(())
+        })
         .send()?;
     let send = |seed: u32| {
         let array = device.array(&words(seed, own, SHARE))?;
