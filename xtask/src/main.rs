@@ -51,7 +51,7 @@ enum Command {
     LastRelease,
     /// Run every test and doctest. Needs only Rust; GPU tests are skipped where there is no GPU.
     Test(test::Args),
-    /// Check every interleaving of the scheduler's threads with loom.
+    /// Check the interleavings of the scheduler's threads with loom.
     Loom,
     /// Run every test that needs a GPU, in every configuration. Fails where there is none.
     TestGpu(test_gpu::Args),

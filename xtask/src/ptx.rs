@@ -13,7 +13,8 @@ const PTXAS: &str = "nvidia-cuda-nvcc-cu12==12.0.76";
 pub(crate) fn run() -> Result<()> {
     let ptxas = tools::pypi("ptxas-12.0", &[PTXAS])?.join("nvidia/cuda_nvcc/bin/ptxas");
     let scratch = tempfile::tempdir()?;
-    for file in command("git").args(["ls-files", "*.ptx"]).read()?.lines() {
+    // Triton chooses the version of its own PTX.
+    for file in command("git").args(["ls-files", "*.ptx", ":!*/triton/*"]).read()?.lines() {
         let text = fs::read_to_string(root().join(file))?;
         let oldest_gpu = text.lines().find_map(|line| line.strip_prefix(".target "));
         let oldest_gpu = oldest_gpu.with_context(|| format!("{file} has no .target"))?;

@@ -1,4 +1,4 @@
-//! The scheduler's races, in every interleaving that loom can find. Run `cargo xtask loom`.
+//! The scheduler's races, in every interleaving with up to four preemptions. Run `cargo xtask loom`.
 //!
 //! There are no monitors or workers. [`Rig::monitor`] stands in for them, and does only what someone
 //! has asked it to, so a request that gets lost leaves a job unfinished.
@@ -75,12 +75,16 @@ fn a_failure_that_races_with_a_promise_gives_everyone_one_outcome() {
         let consumer = rig.submit(1, "consumer", &[&semaphore.at(1)], None);
         let failing = semaphore.clone();
         let failer = thread::spawn(move || failing.fail(failure()));
-        assert_eq!(rig.submit(0, "producer", &[], Some(&semaphore)).query(), Poll::Ready(Ok(())));
-        let seen = semaphore.at(1).outcome().expect("its signaller has finished");
+        // It may go behind the consumer, which the other thread is just unparking.
+        let producer = rig.submit(0, "producer", &[], Some(&semaphore));
+        let seen = producer.query().map(|_| semaphore.at(1).outcome().expect("it is signalled"));
         failer.join().unwrap();
         rig.monitor();
-        assert_eq!(semaphore.at(1).outcome().as_ref(), Some(&seen));
-        assert_eq!(consumer.query(), Poll::Ready(seen));
+        assert_eq!(producer.query(), Poll::Ready(Ok(())));
+        rig.monitor();
+        let outcome = semaphore.at(1).query();
+        assert!(seen.is_pending() || seen == outcome);
+        assert!(outcome.is_ready() && consumer.query() == outcome);
         assert_eq!(semaphore.value(), Err(failure()));
     });
 }
@@ -286,8 +290,11 @@ fn a_job_does_not_overtake_a_parked_one_whose_signal_it_has_seen() {
 
 /// Explores `test` with streams that can wait for each other's events, and with ones that cannot.
 fn model(test: fn(&Rig)) {
+    let mut explorer = loom::model::Builder::new();
+    // Each one more takes several times as long. `LOOM_MAX_PREEMPTIONS` sets another bound.
+    explorer.preemption_bound.get_or_insert(4);
     for can_wait in [false, true] {
-        loom::model(move || {
+        explorer.check(move || {
             let device = Arc::new(Device {
                 can_wait,
                 finished: AtomicBool::new(true),

@@ -120,13 +120,20 @@ impl Parked {
         {
             job.fail(error, watch);
         }
-        if let Some(mut job) = slot.take_if(|job| job.needs.are_expected(watch)) {
-            drop(slot);
-            lost.unwatch(self.id);
-            self.scheduler.unpark(&mut job, wakeups);
-            let span = self.span.lock().take();
-            wakeups.push(Watcher::Dependent(Held::new(&self.scheduler, job, span)));
+        if !job.needs.are_expected(watch) {
+            return;
         }
+        // The signal that it has just seen may have made an earlier job due, which goes first.
+        let due = &self.scheduler.device.due;
+        if due.list.lock().jobs.first_key_value().is_some_and(|(&first, _)| first < self.id) {
+            return self.mark_due();
+        }
+        let Some(mut job) = slot.take() else { return };
+        drop(slot);
+        lost.unwatch(self.id);
+        self.scheduler.unpark(&mut job, wakeups);
+        let span = self.span.lock().take();
+        wakeups.push(Watcher::Dependent(Held::new(&self.scheduler, job, span)));
     }
 }
 
