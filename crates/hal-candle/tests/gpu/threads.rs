@@ -15,6 +15,7 @@ list! {
     threads_may_be_the_first_to_use_a_module,
     a_thread_runs_eagerly_beside_calls,
     a_thread_waits_for_the_gpu_beside_calls,
+    threads_may_exit_beside_calls,
     a_closure_may_wait_for_an_eager_thread,
     a_closure_may_wait_for_a_thread_that_waits_for_the_gpu,
     threads_may_seed_and_draw_from_one_device,
@@ -125,6 +126,15 @@ fn a_thread_waits_for_the_gpu_beside_calls(device: &Device) -> Result<()> {
             assert_eq!(legacy.clone_dtoh(&legacy.clone_htod(&[seed])?)?, [seed]);
         }
         Ok(())
+    })
+}
+
+/// Each leaves work on its stream, which the driver then destroys.
+fn threads_may_exit_beside_calls(device: &Device) -> Result<()> {
+    let (model, x) = (model(device)?, random(4, (32, 64), device)?);
+    device.synchronize()?;
+    beside_calls(device, || {
+        Ok((0..100).try_for_each(|_| on_another_thread(|| model(&x).map(drop)))?)
     })
 }
 

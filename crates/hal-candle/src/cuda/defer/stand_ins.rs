@@ -80,6 +80,8 @@ fn pass(name: &'static str, effect: Effect, call: impl FnOnce() -> c_int) -> c_i
     if let Nothing = effect {
         return call();
     }
+    #[cfg(target_os = "linux")]
+    super::exit::note_use();
     let has_failed = with_list(|list| {
         list.flush();
         list.counters.count_eager(name);

@@ -27,7 +27,6 @@ pub(super) struct List {
     /// Whether caught work has been lost, after which nothing is deferred.
     has_given_up: bool,
     pub(super) counters: Counters,
-
     detour: Detour,
     launcher: Launcher,
     pool: Pool,
