@@ -11,7 +11,8 @@ use crate::shell::{Run, cargo, command, root, target_dir};
 const RELEASE: &str = "745519d";
 
 /// A program that names one of these need not build. CHANGELOG.md must say what to use instead.
-const BREAKS: &[&str] = &["backend::Device", "cpu_hal::record_native", "hal_candle::Options"];
+const BREAKS: &[&str] =
+    &["backend::Device", "cpu_hal::record_native", "hal_candle::Options", "add_bytes"];
 
 /// What the samples of one cargo workspace can use, besides our own crates.
 struct Workspace {
@@ -59,7 +60,9 @@ const CANDLE: Workspace = Workspace {
     others: r#"
         candle-core = "0.11"
         candle-nn = "0.11"
-        candle-transformers = "0.11""#,
+        candle-transformers = "0.11"
+        pollster = "0.4"
+        tempfile = "3""#,
 };
 
 pub(crate) fn run() -> Result<()> {
@@ -126,7 +129,9 @@ impl Workspace {
 fn is_for_users(file: &str) -> bool {
     let is_source =
         file.starts_with("crates/") && (file.contains("/src/") || file.contains("/examples/"));
-    file.ends_with(".md") || (file.ends_with(".rs") && is_source && !file.contains("generated"))
+    // Those of hal-candle's feature `cuda` could only be linked with a toolkit.
+    let is_exempt = file.contains("generated") || file.contains("hal-candle/src/cuda/");
+    file.ends_with(".md") || (file.ends_with(".rs") && is_source && !is_exempt)
 }
 
 fn is_broken(program: &str) -> bool {
