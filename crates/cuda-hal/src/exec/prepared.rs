@@ -3,12 +3,11 @@
 use hal_core::backend::{Command, CommandList, Work};
 use hal_core::{Result, ensure, error};
 
-use crate::module::builtins::Builtins;
-
 use crate::driver::Context;
 use crate::exec::graph::Graphs;
 use crate::exec::native::NativeOp;
 use crate::exec::stream::Plan;
+use crate::module::builtins::Builtins;
 
 /// How one command list runs.
 pub(crate) enum Prepared {

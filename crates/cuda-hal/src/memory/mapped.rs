@@ -40,7 +40,6 @@ struct Addresses {
 struct Mapped {
     extent: Extent,
     pages: Pages,
-
     addresses: Arc<Addresses>,
 }
 

@@ -11,7 +11,6 @@ use hal_core::backend::{self, Dispatch, GlobalUse, Launch, OccupancyQueries};
 use hal_core::{DeviceInfo, KernelInfo, Occupancy, Result, ensure, error};
 
 use crate::driver::Gpu;
-
 use crate::driver::{call, get};
 use crate::image::{Needs, SharedMemoryUse};
 use crate::module::executable::Function;

@@ -8,7 +8,6 @@ use super::table::{Bindable, Entry, Source, Table};
 use super::variable::Declared;
 use super::{Arg, CommandBuffer, Operand, Recorded, Recorder, Slot};
 use crate::ir::{Region, VariableId, Word};
-
 use crate::{Buffer, ElementInfo, Result, ScalarKind, ensure, error};
 
 /// What stands for one entry of the child's table.

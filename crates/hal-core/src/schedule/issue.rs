@@ -9,9 +9,8 @@ use super::needs::Readiness;
 use super::timeline::Watch;
 use super::wakeups::Wakeups;
 use super::{Enqueuer, Issued, Job, Need, Role, Scheduler};
-use crate::util::log::log;
-
 use crate::backend::{Event, Stream};
+use crate::util::log::log;
 
 /// The right to issue a queue's jobs.
 pub(super) struct Issuer {

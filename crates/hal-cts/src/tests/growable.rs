@@ -18,7 +18,6 @@ tests! {
         running_out_leaves_the_buffer_as_it_was,
         only_the_whole_of_a_reserved_buffer_changes,
         new_memory_never_shows_old_bytes,
-
     ],
     each_style: [commands_go_on_working_through_every_change],
 }

@@ -124,7 +124,6 @@ impl Instance {
         Ok(Self {
             exec,
             watch: context.releases().watch(tracked.clone().chain(tracked)),
-
             parts,
             table: work.table.to_vec(),
             serial: work.serial,

@@ -44,7 +44,6 @@ impl Stream {
         Ok(Self {
             context: context.clone(),
             lanes: Lanes(vec![Lane::new(context)?]),
-
             uri: builtins.info.uri.clone(),
             lowering: Lowering::new(builtins, context.multiprocessors(), events.progress_address()),
             events,
