@@ -13,7 +13,6 @@ mod capture;
 mod detour;
 mod driver;
 mod events;
-#[cfg(target_os = "linux")]
 mod exit;
 mod functions;
 mod launcher;
@@ -117,9 +116,7 @@ impl Deferral {
             if !self.list().begin_call().map_err(Error::wrap)? {
                 return closure();
             }
-            #[cfg(target_os = "linux")]
             exit::note_use();
-
             THREAD.set(self.0.take());
             let result = catch_unwind(AssertUnwindSafe(closure));
             self.0 = THREAD.take();

@@ -17,7 +17,7 @@ use super::functions::Launch;
 use super::functions::Target::{self, Function, Kernel, Symbol};
 use super::products::{self, Matrix, Product};
 use super::threads::{self, without_captures};
-use super::{List, UNLOADS, events, ptx, with_events, with_list};
+use super::{List, UNLOADS, events, exit, ptx, with_events, with_list};
 
 /// The error that the driver and the runtime call "unknown".
 const FAILED: c_int = 999;
@@ -80,8 +80,7 @@ fn pass(name: &'static str, effect: Effect, call: impl FnOnce() -> c_int) -> c_i
     if let Nothing = effect {
         return call();
     }
-    #[cfg(target_os = "linux")]
-    super::exit::note_use();
+    exit::note_use();
     let has_failed = with_list(|list| {
         list.flush();
         list.counters.count_eager(name);

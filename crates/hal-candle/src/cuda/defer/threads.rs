@@ -66,31 +66,19 @@ pub(super) fn before_free(address: u64) {
 
 /// Runs `call` while none of our captures is open. This thread's own has been ended.
 pub(in crate::cuda) fn without_captures<T>(call: impl FnOnce() -> T) -> T {
-    let _guard = NoCaptures::new();
-    call()
-}
-
-/// While it lives, none of our captures is open.
-pub(super) struct NoCaptures(
-    #[expect(dead_code, reason = "it counts until it is dropped")] Counted,
-);
-
-impl NoCaptures {
-    pub(super) fn new() -> Self {
-        let guard = Self(Counted::new(&OBJECTIONS));
-        let start = Instant::now();
-        while CAPTURES.load(SeqCst) > 0 && start.elapsed() < DEADLINE {
-            if start.elapsed() < PATIENCE {
-                thread::yield_now();
-            } else {
-                for_each_list(|list, _| list.interrupt());
-                if CAPTURES.load(SeqCst) > 0 {
-                    thread::sleep(PATIENCE);
-                }
+    let _objection = Counted::new(&OBJECTIONS);
+    let start = Instant::now();
+    while CAPTURES.load(SeqCst) > 0 && start.elapsed() < DEADLINE {
+        if start.elapsed() < PATIENCE {
+            thread::yield_now();
+        } else {
+            for_each_list(|list, _| list.interrupt());
+            if CAPTURES.load(SeqCst) > 0 {
+                thread::sleep(PATIENCE);
             }
         }
-        guard
     }
+    call()
 }
 
 /// Whether another thread needs all captures to end.
