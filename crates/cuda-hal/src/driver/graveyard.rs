@@ -11,7 +11,10 @@ use std::time::Duration;
 use super::lock;
 
 /// With this many graphs waiting, no more are built, and the host decides loops and branches.
-const MAX_WAITING: usize = 256;
+///
+/// It is small because a new one also waits for every kernel when the driver needs room for more of
+/// them. On driver 580 that is at the 14th that is alive at once, and then at about every 21st.
+const MAX_WAITING: usize = 8;
 /// A bit of [`Graveyard::busy`].
 const DESTROYING: usize = 1 << (usize::BITS - 1);
 

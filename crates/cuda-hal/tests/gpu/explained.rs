@@ -282,7 +282,6 @@ fn dropping_a_loop_waits_for_no_kernel(device: &Device) -> Result<()> {
         rec.repeat_while(&yes, 1, |turn| rig.steps(turn, 1))?;
         queue.submit(&rec.finish()?).send()?.wait()
     };
-    run_a_loop()?; // For a context's first, the driver waits for running kernels.
     let (spinning, start) = (rig.start_spinning()?, Instant::now());
     // More than may wait to be destroyed, so that the host decides the last ones.
     (0..300).try_for_each(|_| run_a_loop())?;
