@@ -25,8 +25,13 @@ fn submissions() -> u64 {
 }
 
 /// Runs `work` over a fifth of `count` and then over all of it, and checks that the second run
-/// leaves no more memory in use than the first.
-fn check_flat(cx: &Cx, count: u64, work: impl Fn(u64) -> Outcome) -> Outcome {
+/// leaves no more memory in use than the first, but for the heap that is `cached` by then.
+fn check_flat(
+    cx: &Cx,
+    count: u64,
+    cached: impl Fn() -> usize,
+    work: impl Fn(u64) -> Outcome,
+) -> Outcome {
     let measure = |count| {
         work(count)?;
         cx.check_nothing_leaked()?;
@@ -36,7 +41,8 @@ fn check_flat(cx: &Cx, count: u64, work: impl Fn(u64) -> Outcome) -> Outcome {
     let (before, after) = (measure(count / 5)?, measure(count)?);
     // The slack is for queues and pools whose peak happens to fall in the second run. Resident
     // memory also counts what the driver allocates.
-    let slack = [("heap", 256 << 10), ("pooled memory", 256 << 10), ("resident memory", 24 << 20)];
+    let heap = (256 << 10) + cached();
+    let slack = [("heap", heap), ("pooled memory", 256 << 10), ("resident memory", 24 << 20)];
     for ((what, slack), (before, after)) in slack.iter().zip(before.into_iter().zip(after)) {
         assert!(after <= before + slack, "{what} grew from {before} to {after} bytes");
     }
@@ -52,7 +58,9 @@ fn memory_stays_flat_under_sixteen_threads(cx: &Cx) -> Outcome {
     rec.copy(from, to)?;
     let add_one = rec.finish()?;
 
-    check_flat(cx, submissions(), |count| {
+    // Each of four queues may keep 256 graphs, for the tables that recur.
+    let graphs = || 1024 * add_one.stats().builds.min(4 * 256) as usize;
+    check_flat(cx, submissions(), graphs, |count| {
         // Each turn is five submissions, and adds 1 by way of memory of its own.
         let turns = count.div_ceil(16 * 5);
         in_parallel(16, |thread| {
@@ -77,7 +85,8 @@ fn memory_stays_flat_under_sixteen_threads(cx: &Cx) -> Outcome {
 }
 
 fn memory_stays_flat_over_load_run_and_drop(cx: &Cx) -> Outcome {
-    check_flat(cx, submissions() / 100, |count| {
+    let nothing = || 0;
+    check_flat(cx, submissions() / 100, nothing, |count| {
         let (total, queue) = (cx.device.upload(&[0u32])?, cx.queue(0));
         for turn in 0..count {
             let ids = cx.kernel("ids")?;
