@@ -101,13 +101,12 @@ impl Results {
             let is_repeat = index > 0 && rows[index - 1].work == row.work;
             let work = if is_repeat { "" } else { &row.work };
             let bold = if row.is_met { "" } else { "**" };
+            let (ratio, speedup) = (format!("{:.3}x", row.ratio()), 1.0 / row.ratio());
+            let faster = format!("{}x faster", number(speedup, speedup));
             let (result, target) = match row.target {
-                Some(Target::Faster(least)) => {
-                    let speedup = 1.0 / row.ratio();
-                    (format!("{}x faster", number(speedup, speedup)), format!("{least}x faster"))
-                }
-                Some(Target::Within(most)) => (format!("{:.3}x", row.ratio()), format!("{most}x")),
-                None => (format!("{:.3}x", row.ratio()), String::new()),
+                Some(Target::Faster(least)) => (faster, format!("{least}x faster")),
+                Some(Target::Within(most)) => (ratio, format!("{most}x")),
+                None => (if speedup >= 2.0 { faster } else { ratio }, String::new()),
             };
             let [ours, theirs] = [row.ours, row.theirs].map(|[low, median, high]| {
                 format!("{} ± {}", number(median, median), number((high - low) / 2.0, median))
@@ -205,6 +204,8 @@ mod tests {
         assert!(page.contains("0 of 1 targets") && !page.contains("faster"), "{page}");
         assert!(page.contains("| 1,500 ± 3 | raw | 50.0 ± 1.0 | **30.000x** | 1.1x |"), "{page}");
         assert!(chart::draw(&results).unwrap().contains(">a &lt;b><"));
+        results.add(&run_of("G", 20.0, "", true)).unwrap();
+        assert!(results.tables().unwrap().contains("| 2.50x faster |  |"));
         assert!(results.add(&run_of("H", 10.0, "", true)).is_err());
     }
 }

@@ -1,7 +1,7 @@
 //! Has kernels report that they have started, so that a hang or a fault can name them.
 //!
 //! A kernel gets two more parameters, an address in pinned memory and a *mark*, and its first thread
-//! stores the one to the other. That is the whole cost: about 1% for the shortest kernels.
+//! stores the one to the other. That is the whole cost, which docs/performance.md gives.
 //!
 //! The driver's core dump would name the very instruction, in cubins too. It is not used since, on
 //! driver 580, it must be turned on for the whole process before any context exists, slows every
