@@ -277,14 +277,14 @@ fn a_timeout_names_the_kernel_that_spins(device: &Device) -> Result<()> {
 fn dropping_a_loop_waits_for_no_kernel(device: &Device) -> Result<()> {
     let (rig, yes) = (Rig::new(device)?, device.upload(&[1u32])?);
     let queue = device.new_queue(QueueOptions::new())?;
-    let run_a_loop = || {
+    let spinning = rig.start_spinning()?;
+    let start = Instant::now();
+    // More than may wait to be destroyed, so that the host decides the last ones.
+    for _ in 0..300 {
         let mut rec = device.record();
         rec.repeat_while(&yes, 1, |turn| rig.steps(turn, 1))?;
-        queue.submit(&rec.finish()?).send()?.wait()
-    };
-    let (spinning, start) = (rig.start_spinning()?, Instant::now());
-    // More than may wait to be destroyed, so that the host decides the last ones.
-    (0..300).try_for_each(|_| run_a_loop())?;
+        queue.submit(&rec.finish()?).send()?.wait()?;
+    }
     assert!(spinning.query().is_pending(), "it waited for the kernel: {:?}", start.elapsed());
     rig.release()?;
     spinning.wait()
