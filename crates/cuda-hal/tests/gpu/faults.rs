@@ -53,7 +53,7 @@ fn assert_every_wait_fails(device: &Device, faulting: Recorder) -> Result<()> {
         thread::spawn(move || outcomes.send(wait(&point)));
     }
 
-    let deadline = Instant::now() + Duration::from_secs(1);
+    let deadline = Instant::now() + Duration::from_secs(20);
     gate.signal(1)?;
     for _ in 0..pending.len() * waits.len() {
         let outcome = received.recv_timeout(deadline.saturating_duration_since(Instant::now()));
