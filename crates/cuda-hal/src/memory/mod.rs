@@ -4,6 +4,7 @@
 
 mod mapped;
 mod peer;
+mod pinned;
 mod pools;
 
 use std::ffi::c_void;
@@ -11,9 +12,7 @@ use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex};
 
 use cuda_driver_sys::{
-    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
-    CU_MEMHOSTREGISTER_PORTABLE, CUmemAttach_flags, CUmemLocation, CUmemLocationType, CUmemorytype,
-    CUpointer_attribute,
+    CUmemAttach_flags, CUmemLocation, CUmemLocationType, CUmemorytype, CUpointer_attribute,
 };
 use hal_core::backend::Extent;
 use hal_core::{MemoryKind, Result, backend, ensure, error};
@@ -72,13 +71,7 @@ impl Allocator {
                     let owner = Owned::new(context, address, api.cuMemFree);
                     Ok(Memory::boxed(context, Extent { address, len }, None, owner))
                 }
-                (MemoryKind::Pinned, _) => {
-                    let host = get!(
-                        api,
-                        cuMemHostAlloc(len, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP)
-                    )?;
-                    pinned(context, host, len, Owned::new(context, host, api.cuMemFreeHost))
-                }
+                (MemoryKind::Pinned, _) => pinned::allocate(context, len),
                 (MemoryKind::Managed, _) if self.gpu.has_concurrent_managed_access => {
                     let address = get!(
                         api,
@@ -119,15 +112,10 @@ impl Allocator {
                     (),
                 ));
             }
-            return pinned(context, host, len, ()); // Its owner has pinned it already.
+            return pinned::wrap(context, host, len, ()); // Its owner has pinned it already.
         }
-        let api = context.api();
-        let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
-        // SAFETY: the caller keeps the bytes valid until they are unregistered.
-        unsafe {
-            call!(api, cuMemHostRegister(host, len, flags))?;
-            pinned(context, host, len, Owned::new(context, host, api.cuMemHostUnregister))
-        }
+        // SAFETY: the caller keeps the bytes valid.
+        unsafe { pinned::register(context, host, len, ()) }
     }
 
     /// The start of the block of pinned or managed memory that has `byte`, if there is one.
@@ -181,17 +169,6 @@ impl Allocator {
 
 fn location(ordinal: i32) -> CUmemLocation {
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: ordinal }
-}
-
-fn pinned(
-    context: &Context,
-    host: *mut c_void,
-    len: usize,
-    owner: impl Send + Sync + 'static,
-) -> Result<Box<dyn backend::Memory>> {
-    // SAFETY: the driver checks that the memory is pinned and mapped.
-    let address = unsafe { get!(context.api(), cuMemHostGetDevicePointer(host, 0)) }?;
-    Ok(Memory::boxed(context, Extent { address, len }, NonNull::new(host.cast()), owner))
 }
 
 impl<Owner: Send + Sync + 'static> Memory<Owner> {

@@ -226,7 +226,7 @@ impl State {
             let (_, block) = self.live.range(..=address).next_back()?;
             let bytes = std::ptr::slice_from_raw_parts_mut(address as *mut u8, len);
             // SAFETY: the fake's pinned memory is real, and the range has just been checked.
-            (block.kind == Kind::HostMemory && self.misuses.is_empty())
+            (matches!(block.kind, Kind::HostMemory | Kind::Registration) && self.misuses.is_empty())
                 .then(|| unsafe { &mut *bytes })
         };
         let known = || self.copied.get(&source).filter(|bytes| bytes.len() == len).cloned();

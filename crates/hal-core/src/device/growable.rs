@@ -17,6 +17,8 @@ use crate::{Buffer, Device, Error, MemoryKind, Result, Timepoint, ensure, error}
 
 /// Shrinking can give back only whole pieces, and each costs some 60 µs to make.
 const MAX_PIECE: usize = 64 << 20;
+/// A sleeping piece is kept in parts, since pinning one blocks other threads for as long as it takes.
+const MAX_PART: usize = 8 << 20;
 
 /// What becomes of a buffer's bytes while it [sleeps](Buffer::sleep).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,8 +45,14 @@ struct Piece {
 }
 
 enum State {
-    Awake { memory: Box<dyn Memory>, _charge: CountedBytes },
-    Asleep { saved: Option<Buffer> },
+    Awake {
+        memory: Box<dyn Memory>,
+        _charge: CountedBytes,
+    },
+    /// It has a buffer for each of its parts, or none if its contents were discarded.
+    Asleep {
+        saved: Vec<Buffer>,
+    },
 }
 
 impl Device {
@@ -273,13 +281,13 @@ impl Editor<'_> {
         })?;
         let device = &self.allocation.device;
         let mut copies = Copies::default();
-        let mut save = |piece: &Piece| {
-            let saved = device.allocate_uninit_in(MemoryKind::Pinned, piece.range.len())?;
-            copies.start(&self.bytes(&piece.range), &saved).map(|()| saved)
+        let mut save = |part: Buffer| {
+            let saved = device.allocate_uninit_in(MemoryKind::Pinned, part.len())?;
+            copies.start(&part, &saved).map(|()| saved)
         };
         let saved = self.allocation.wait_for(&users, self.task).and_then(|()| {
-            let is_kept = contents == Contents::Keep;
-            self.pieces.iter().map(|piece| is_kept.then(|| save(piece)).transpose()).collect()
+            let kept = |piece| self.parts(piece).filter(|_| contents == Contents::Keep);
+            self.pieces.iter().map(|piece| kept(piece).map(&mut save).collect()).collect()
         });
         let saved: Vec<_> = copies.finish().and(saved).inspect_err(|_| self.set_awake())?;
         for (piece, saved) in self.pieces.iter_mut().zip(saved) {
@@ -299,13 +307,16 @@ impl Editor<'_> {
         let mut copies = Copies::default();
         let mut states = Vec::new();
         let started = self.pieces.iter().try_for_each(|piece| {
-            let (state, bytes) = (self.back(&piece.range)?, self.bytes(&piece.range));
+            let state = self.back(&piece.range)?;
             let is_clear = state.starts_zeroed();
             states.push(state);
             match &piece.state {
-                State::Asleep { saved: Some(saved) } => copies.start(saved, &bytes),
+                State::Asleep { saved } if !saved.is_empty() => saved
+                    .iter()
+                    .zip(self.parts(piece))
+                    .try_for_each(|(saved, part)| copies.start(saved, &part)),
                 _ if is_clear => Ok(()),
-                _ => staging::clear(&bytes),
+                _ => staging::clear(&self.bytes(&piece.range)),
             }
         });
         copies.finish().and(started)?;
@@ -325,6 +336,11 @@ impl Editor<'_> {
         let back = || unsafe { self.addresses.back(range.clone()) };
         let (memory, _charge) = CountedBytes::new(&self.allocation.device, range.len(), back)?;
         Ok(State::Awake { memory, _charge })
+    }
+
+    fn parts(&self, Piece { range, .. }: &Piece) -> impl Iterator<Item = Buffer> {
+        let part = |start| self.bytes(&(start..range.end.min(start + MAX_PART)));
+        range.clone().step_by(MAX_PART).map(part)
     }
 
     /// Some bytes, with no claims and no rules. The last piece may reach past the allocation's end.

@@ -48,13 +48,9 @@ fn send(device: &Device, len: usize, copy: impl FnOnce(&Queue) -> Submission) ->
 pub(crate) struct Copies(Vec<Timepoint>);
 
 impl Copies {
-    /// The two are equally long.
+    /// The two are equally long, and well under a [`BURST`].
     pub(crate) fn start(&mut self, source: &Buffer, target: &Buffer) -> Result<()> {
-        for start in (0..source.len()).step_by(BURST / 3) {
-            let part = start..source.len().min(start + BURST / 3);
-            let (source, target) = (source.slice(part.clone())?, target.slice(part)?);
-            self.0.push(send(source.device(), source.len(), |queue| queue.copy(&source, &target))?);
-        }
+        self.0.push(send(source.device(), source.len(), |queue| queue.copy(source, target))?);
         Ok(())
     }
 

@@ -16,6 +16,7 @@ tests! {
         shrinking_and_sleeping_wait_for_work_and_growing_does_not,
         a_call_does_not_wait_for_a_change_that_waits_for_later_work,
         running_out_leaves_the_buffer_as_it_was,
+        every_byte_of_a_large_buffer_survives_sleep,
         only_the_whole_of_a_reserved_buffer_changes,
         new_memory_never_shows_old_bytes,
     ],
@@ -153,6 +154,17 @@ fn running_out_leaves_the_buffer_as_it_was(cx: &Cx) -> Outcome {
     drop(rival);
     buffer.wake()?;
     assert_holds(&first, &words);
+    Ok(())
+}
+
+/// It has several pieces, none a multiple of the parts that they are kept in.
+fn every_byte_of_a_large_buffer_survives_sleep(cx: &Cx) -> Outcome {
+    let (buffer, words) = (reserve(cx, 27 * MIB + 4)?, random_words(27 * MIB / 4 + 1));
+    [10 * MIB, buffer.len()].into_iter().try_for_each(|len| buffer.resize(len))?;
+    buffer.upload(&words)?;
+    buffer.sleep(Contents::Keep)?;
+    buffer.wake()?;
+    assert_holds(&buffer, &words);
     Ok(())
 }
 
