@@ -68,12 +68,16 @@ fn axes(code: &[u8]) -> Vec<String> {
     axes
 }
 
+/// Both parameters are combined with the indices, which are zero where it matters. Otherwise the
+/// assembler loads them only once it knows the predicate, and the whole kernel waits for that.
 fn store(axes: &[String]) -> String {
     let combine = |axis| format!("mov.u32 %hal_b, {axis}; or.b32 %hal_a, %hal_a, %hal_b; ");
     format!(
-        " {{ .reg .pred %hal_p; .reg .b32 %hal_a, %hal_b; .reg .b64 %hal_to, %hal_it; \
+        " {{ .reg .pred %hal_p; .reg .b32 %hal_a, %hal_b; .reg .b64 %hal_to, %hal_it, %hal_0; \
          mov.u32 %hal_a, %tid.x; {}setp.eq.u32 %hal_p, %hal_a, 0; \
          ld.param.u64 %hal_to, [$hal_progress]; ld.param.u64 %hal_it, [$hal_mark]; \
+         mov.b64 %hal_0, {{%hal_a, %hal_a}}; \
+         or.b64 %hal_to, %hal_to, %hal_0; or.b64 %hal_it, %hal_it, %hal_0; \
          @%hal_p st.volatile.global.u64 [%hal_to], %hal_it; }}",
         axes.iter().map(combine).collect::<String>()
     )
