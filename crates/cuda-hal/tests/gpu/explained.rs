@@ -214,13 +214,19 @@ fn fault_beside_a_spinning_queue(device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// The store is to an unmapped page. If other processes share the GPU, the driver may report one to
+/// [`STRAY`] only after the submission has ended: see docs/operating.md.
 fn fault_beside_a_queue_of_short_kernels(device: &Device) -> Result<()> {
     let (rig, other, yes) = (Rig::new(device)?, Rig::new(device)?, device.upload(&[1u32])?);
     let mut rec = device.record_reusable();
     rec.repeat_while(&yes, 10_000, |turn| other.steps(turn, 200))?;
     let busy = device.queue(0).submit(&rec.finish()?).send()?;
     assert!(busy.wait_timeout(Duration::from_millis(30)).is_err());
-    rig.assert_fault(&rig.send([50, 50], |rec| rig.stray(rec))?, &["\"write_at\"", SENT]);
+    // SAFETY: the first pages are never mapped, so it only faults.
+    let done = rig.send([50, 50], |rec| unsafe {
+        rec.dispatch(&rig.write_at, 1, args![0u64, 1024u64, hal_core::uses(&rig.data)])
+    })?;
+    rig.assert_fault(&done, &["\"write_at\"", SENT]);
     Ok(())
 }
 
