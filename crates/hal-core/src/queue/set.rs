@@ -1,8 +1,8 @@
 //! All of one device's queues.
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
-use super::staging::Burst;
 use crate::backend::Stream;
 use crate::memory::QueueScratch;
 use crate::schedule::{DeviceState, Role, Scheduler};
@@ -19,7 +19,8 @@ pub(crate) struct QueueSet {
     slots: Box<[OnceLock<Slot>]>,
     count: Mutex<usize>,
     state: Arc<DeviceState>,
-    pub(super) burst: Mutex<Burst>,
+    /// How many bytes the queue of transfers has been sent in long copies.
+    pub(super) transferred: AtomicUsize,
     workers: Arc<Workers>,
 }
 
@@ -36,7 +37,7 @@ impl QueueSet {
             slots: (0..initial + MAX_ADDED).map(|_| OnceLock::new()).collect(),
             count: Mutex::new(0),
             state: DeviceState::new(uri),
-            burst: Mutex::default(),
+            transferred: AtomicUsize::new(0),
             workers: workers.clone(),
         }
     }

@@ -7,6 +7,7 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{io, iter, thread};
 
 use crate::util::sync::Mutex;
@@ -19,28 +20,20 @@ const MAX_THREADS: usize = 12;
 /// A GPU's copy engine serves one stream for as long as that has work. So after this many bytes,
 /// about a millisecond's worth, the transfer queue is let run dry, and other queues' copies get a turn.
 const BURST: usize = 48 << 20;
-/// A copy this short never waits for that.
+/// A copy this short goes ahead of those that wait for the next burst.
 const SHORT: usize = 64 << 10;
-
-/// What the transfer queue has been sent since it last ran dry.
-#[derive(Default)]
-pub(crate) struct Burst {
-    bytes: usize,
-    last: Option<Timepoint>,
-}
+/// Enough [`Copies`] to keep the bus busy. More would only hold up other threads' transfers.
+const MAX_UNFINISHED: usize = 8;
 
 /// Sends `copy`, of `len` bytes, to the transfer queue of `device`.
 fn send(device: &Device, len: usize, copy: impl FnOnce(&Queue) -> Submission) -> Result<Timepoint> {
-    let send = || copy(&device.transfer_queue()).unordered().send();
+    let copy = copy(&device.transfer_queue());
     if len <= SHORT {
-        return send();
+        return copy.unordered().send();
     }
-    let mut burst = device.queues().burst.lock();
-    if burst.bytes + len > BURST {
-        std::mem::take(&mut *burst).last.iter().try_for_each(Timepoint::wait_for_end)?;
-    }
-    burst.bytes += len;
-    Ok(burst.last.insert(send()?).clone())
+    let starts_burst = device.queues().transferred.fetch_add(len, Relaxed) % BURST + len >= BURST;
+    // That keeps it on the host until the queue has run dry, while this thread goes on.
+    if starts_burst { copy.cancellable() } else { copy }.send()
 }
 
 /// Copies on the transfer queue, which must all end before their memory is released.
@@ -50,6 +43,7 @@ pub(crate) struct Copies(Vec<Timepoint>);
 impl Copies {
     /// The two are equally long, and well under a [`BURST`].
     pub(crate) fn start(&mut self, source: &Buffer, target: &Buffer) -> Result<()> {
+        self.0.iter().nth_back(MAX_UNFINISHED - 1).into_iter().try_for_each(Timepoint::wait)?;
         self.0.push(send(source.device(), source.len(), |queue| queue.copy(source, target))?);
         Ok(())
     }

@@ -159,7 +159,7 @@ fn running_out_leaves_the_buffer_as_it_was(cx: &Cx) -> Outcome {
 
 /// It has several pieces, none a multiple of the parts that they are kept in.
 fn every_byte_of_a_large_buffer_survives_sleep(cx: &Cx) -> Outcome {
-    let (buffer, words) = (reserve(cx, 27 * MIB + 4)?, random_words(27 * MIB / 4 + 1));
+    let (buffer, words) = (reserve(cx, 59 * MIB + 4)?, random_words(59 * MIB / 4 + 1));
     [10 * MIB, buffer.len()].into_iter().try_for_each(|len| buffer.resize(len))?;
     buffer.upload(&words)?;
     buffer.sleep(Contents::Keep)?;
